@@ -14,8 +14,7 @@ from functools import partial
 
 import numpy as np
 from scipy import ndimage
-from skimage import measure as regions
-from skimage import segmentation
+from skimage import measure as regions, segmentation
 
 from benchmarks.measuring import Row, race, seconds
 from cisi_helpers import imaging

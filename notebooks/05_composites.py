@@ -23,7 +23,7 @@ import pandas as pd
 import tifffile
 
 from cisi_helpers import chapter
-from cisi_helpers.datasets import costaining_experiment, outlines, simulate_outlines
+from cisi_helpers.datasets import outlines, simulate_outlines
 from cisi_helpers.plots import style
 from cisi_helpers.plots.basic import bars, distributions, scatter
 from cisi_helpers.plots.images import painted_cells
@@ -38,13 +38,10 @@ from cisi_helpers.sensing import (
     protein_correlations,
 )
 
-cells = chapter.load(data, also="Unless the table holds measured composites, these are simulated")
-chapter.require(cells.n_vars >= 4 and cells.n_obs >= 400, "at least 4 markers and 400 cells")
 slide = Slide(shot_noise=True, conjugate_error=conjugate_error, background=background)
-experiment = costaining_experiment(cells, slide, max_cells)
+experiment = chapter.load_experiment(data, slide, max_cells)
 truth, composites, barcodes = experiment.truth, experiment.composites, experiment.barcodes
 stained = "measured" if experiment.measured else "virtual co-stain"
-chapter.say(experiment.description)
 
 # %% [markdown]
 # **Time:** about 40 minutes. **You will learn to**

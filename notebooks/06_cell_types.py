@@ -20,7 +20,6 @@ import pandas as pd
 from sklearn.base import clone
 
 from cisi_helpers import chapter
-from cisi_helpers.datasets import costaining_experiment
 from cisi_helpers.phenotyping import (
     UNLABELLED,
     CellTypeForest,
@@ -40,13 +39,10 @@ from cisi_helpers.plots import style
 from cisi_helpers.plots.basic import bars, heatmap, scatter
 from cisi_helpers.sensing import LassoDecoder, LearnedDecoder, Slide, cell_groups
 
-cells = chapter.load(data, also="Unless the table holds measured composites, these are simulated")
-chapter.require(cells.n_vars >= 4 and cells.n_obs >= 400, "at least 4 markers and 400 cells")
 slide = Slide(shot_noise=True, conjugate_error=conjugate_error, background=background)
-experiment = costaining_experiment(cells, slide, max_cells)
+experiment = chapter.load_experiment(data, slide, max_cells)
 truth, composites, barcodes = experiment.truth, experiment.composites, experiment.barcodes
 stained = "measured" if experiment.measured else "simulated"
-chapter.say(experiment.description)
 
 # %% [markdown]
 # **Time:** about 45 minutes. **You will learn to**

@@ -24,14 +24,8 @@ from cisi_helpers.names import match_names
 from cisi_helpers.plots import architecture, basic, tissue
 from cisi_helpers.spatial import labels
 
-cells = chapter.load(data)
-chapter.require("spatial" in cells.obsm, "cell positions")
-chapter.require("cell_type" in cells.obs, "cell types")
-cells.obs["image"], cells.obs["cell_type"] = labels.images(cells), labels.cell_types(cells)
-census = cells.obs["cell_type"].value_counts(sort=False).rename_axis(None)
-census = census.sort_values(ascending=False, kind="stable")
-chapter.require(len(census) > 1, "at least two cell types")
-is_spleen = cells.uns["data"].endswith(("spleens", "controls"))
+cells = chapter.load_tissue(data)
+census, is_spleen = labels.census(cells), chapter.is_spleen(cells)
 
 # %% [markdown]
 # **Time:** about 45 minutes. **You will learn to**

@@ -25,14 +25,8 @@ from cisi_helpers.names import match_names
 from cisi_helpers.plots import basic, style, tissue
 from cisi_helpers.spatial import labels
 
-cells = chapter.load(data)
-chapter.require("spatial" in cells.obsm, "cell positions")
-chapter.require("cell_type" in cells.obs, "cell types")
-cells.obs["image"], cells.obs["cell_type"] = labels.images(cells), labels.cell_types(cells)
-census = cells.obs["cell_type"].value_counts(sort=False).rename_axis(None)
-census = census.sort_values(ascending=False, kind="stable")
-chapter.require(len(census) > 1, "at least two cell types")
-is_spleen = cells.uns["data"].endswith(("spleens", "controls"))
+cells = chapter.load_tissue(data)
+census, is_spleen = labels.census(cells), chapter.is_spleen(cells)
 
 # %% [markdown]
 # **Time:** about 40 minutes. **You will learn to**
@@ -190,9 +184,7 @@ effects = spatial.niche_effects(cells, n_shifts=n_shifts) if levels else pd.Data
 if len(effects):
     summary = 100 * effects.groupby("marker")[["partial_r2", "null_r2"]].mean()
     summary = summary.set_axis(["true niches", "moved niches"], axis=1).nlargest(40, "true niches")
-    title = (
-        f"What niche explains beyond cell type (mean of {effects['subject'].nunique()} subjects)"
-    )
+    title = "What niche explains beyond cell type, averaged over subjects"
     chapter.show(basic.bars(summary, title, label="Partial R² (%)"), summary, 1)
     chapter.say(
         f"Niche explains between {summary['true niches'].min():.1f}% and "

@@ -23,14 +23,11 @@ from cisi_helpers.datasets import simulate_cohort
 from cisi_helpers.plots import architecture, basic, style, tissue
 from cisi_helpers.spatial import labels, staging
 
-cells = chapter.load(data, also="The section on the later stages uses simulated spleens")
-chapter.require("spatial" in cells.obsm, "cell positions")
-chapter.require("cell_type" in cells.obs, "cell types")
-is_spleen = cells.uns["data"].endswith(("spleens", "controls"))
+cells = chapter.load_tissue(data, also="The section on the later stages uses simulated spleens")
+is_spleen = chapter.is_spleen(cells)
 by = "stage" if is_spleen else "condition"
 groups = spatial.images_by_condition(cells, reference, by)
 chapter.require(len(groups) > 1, "at least two conditions")
-cells.obs["image"], cells.obs["cell_type"] = labels.images(cells), labels.cell_types(cells)
 control, case = list(groups)[:2]
 case_name = f"{case} MRL/lpr" if is_spleen else case
 

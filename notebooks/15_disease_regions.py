@@ -190,7 +190,7 @@ both = pd.DataFrame({"enrichment": enriched.loc[nesting], "neighbours": around.l
 chapter.table(both.T[["high", "low"]].rename_axis("share of CD8 T cells"))
 
 # %% [markdown]
-# ## On real tissue
+# ## On the loaded cells
 #
 # Now the data named at the top. With at least two animals of each kind, we hold out whole animals.
 # Otherwise all that is left is to train on the left half of each image and look at the right.
@@ -257,7 +257,7 @@ claims = [
 ]
 ours = [("Needs several MRL/lpr spleens", None)] * 3
 dendritic, stroma = "CD4(+)CD8(-)cDC", "CD106(+)CD16/32(+)CD31(-)Ly6C(-) stroma"
-if cells.uns["data"].endswith("spleens") and across_animals:
+if chapter.is_spleen(cells) and across_animals:
     near = spatial.neighbourhood_test(cells, tissue_score, dendritic).reindex([dendritic, stroma])
     ratio, (kin, away) = tissue_enriched["log2_ratio"], near["log2_ratio"]
     ours = [

@@ -13,7 +13,7 @@ AWKWARD = r"<b>CD3</b> $\nosuchmacro$"
 @pytest.fixture
 def page(monkeypatch):
     shown = []
-    monkeypatch.setattr(chapter, "display", lambda bundle, **_: shown.append(bundle))
+    monkeypatch.setattr(chapter.page, "display", lambda bundle, **_: shown.append(bundle))
     return shown
 
 

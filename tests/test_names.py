@@ -1,7 +1,6 @@
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import match_names, name_key, select_columns

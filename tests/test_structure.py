@@ -27,9 +27,13 @@ def test_imports_run_one_way(package):
 
 @pytest.mark.parametrize(
     ("modules", "heavy"),
-    [(["cli.main"], {"numpy", "pandas"}), ([*MAY_NOT_IMPORT], {"jax", "distributed", "squidpy"})],
+    [
+        (["cli.main", "datasets.registry"], {"numpy", "pandas"}),
+        ([*MAY_NOT_IMPORT], {"jax", "distributed", "squidpy"}),
+    ],
 )
 def test_heavy_libraries_load_only_when_needed(modules, heavy):
-    code = f"import sys, {', '.join(f'cisi_helpers.{m}' for m in modules)}; print(*sys.modules)"
+    imports = "".join(f"from cisi_helpers.{module} import *; " for module in modules)
+    code = f"import sys; {imports}print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert heavy.isdisjoint(loaded)

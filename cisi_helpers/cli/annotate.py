@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cisi_helpers.cli.options import CellsArgument, Columns, column_options, read_and_report
+from cisi_helpers.cli.cell_table import put_column, read_and_report
+from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options, under
 from cisi_helpers.cli.terminal import tell
 from cisi_helpers.errors import InputError, listing
 
@@ -14,10 +15,6 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 _GATES, _LABELLED, _NAMES = "From gates", "From labelled cells", "From named clusters"
-
-
-def _option(panel: str, explanation: str) -> Any:
-    return typer.Option(help=explanation, rich_help_panel=panel)
 
 
 def _from_gates(table: "AnnData", path: Path | None, **options: Any) -> "pd.DataFrame":
@@ -64,37 +61,36 @@ def command(
     out: Annotated[Path, typer.Option(help="The cells with their type: h5ad, CSV or Parquet.")],
     gates: Annotated[
         Path | None,
-        _option(_GATES, "A table of cell_type, marker, above, below. By default, the paper's."),
+        under(_GATES, "A table of cell_type, marker, above, below. By default, the paper's."),
     ] = None,
     raw_thresholds: Annotated[
-        bool, _option(_GATES, "Thresholds are in the table's unit, not scaled from 0 to 1.")
+        bool, under(_GATES, "Thresholds are in the table's unit, not scaled from 0 to 1.")
     ] = False,
     forest: Annotated[
-        bool, _option(_GATES, "Let a forest decide the cells that narrowly miss a gate.")
+        bool, under(_GATES, "Let a forest decide the cells that narrowly miss a gate.")
     ] = True,
     labelled: Annotated[
-        Path | None, _option(_LABELLED, "Cells of known type. Give CELLS again to fill its gaps.")
+        Path | None, under(_LABELLED, "Cells of known type. Give CELLS again to fill its gaps.")
     ] = None,
     labels: Annotated[
-        str | None, _option(_LABELLED, "Their column of types, if it is not found by name.")
+        str | None, under(_LABELLED, "Their column of types, if it is not found by name.")
     ] = None,
     rescale: Annotated[
-        bool, _option(_LABELLED, "Match each marker's brightness between the two tables.")
+        bool, under(_LABELLED, "Match each marker's brightness between the two tables.")
     ] = False,
     names: Annotated[
-        Path | None, _option(_NAMES, "A table of cluster and cell_type, as `cisi cluster` writes.")
+        Path | None, under(_NAMES, "A table of cluster and cell_type, as `cisi cluster` writes.")
     ] = None,
-    clusters: Annotated[str, _option(_NAMES, "The cells' column of clusters.")] = "cluster",
+    clusters: Annotated[str, under(_NAMES, "The cells' column of clusters.")] = "cluster",
     min_probability: Annotated[
         float, typer.Option(min=0, max=1, help="The forest's votes that a type must exceed.")
     ] = 0.5,
-    seed: Annotated[int, typer.Option(min=0, help="The random seed.")] = 0,
+    seed: SeedOption = 0,
     *,
     columns: Columns,
 ) -> None:
     """Give cells a type, from gates, from labelled cells, or from a table of cluster names."""
     from cisi_helpers.io.cells import check_output, write_cells
-    from cisi_helpers.phenotyping.labels import put_column
 
     if sum(source is not None for source in (gates, labelled, names)) > 1:
         raise InputError("Give only one of --gates, --labelled and --names.")
@@ -115,10 +111,9 @@ def command(
     else:
         found = _from_gates(table, gates, raw_thresholds=raw_thresholds, forest=forest, **voting)
 
-    if kept := put_column(table.obs, "cell_type", found["cell_type"]):
-        tell(f"The earlier types are kept as '{kept}'.")
+    put_column(table, "cell_type", found["cell_type"])
     if "probability" in found:
-        put_column(table.obs, "type_probability", found["probability"])
+        put_column(table, "type_probability", found["probability"])
     write_cells(table, out, inputs)
     for name, count in found["cell_type"].value_counts().items():
         tell(f"{count:>10,}  {count / table.n_obs:6.1%}  {name}")

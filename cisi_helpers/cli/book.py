@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cisi_helpers.cli.options import Columns, column_options, read_and_report
+from cisi_helpers.cli.cell_table import read_and_report
+from cisi_helpers.cli.options import Columns, column_options
 from cisi_helpers.cli.terminal import tell
 from cisi_helpers.errors import InputError
 

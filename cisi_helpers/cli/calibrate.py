@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from cisi_helpers.cli.options import Columns, column_options, read_and_report
+from cisi_helpers.cli.cell_table import read_and_report
+from cisi_helpers.cli.options import Columns, SeedOption, column_options
 from cisi_helpers.cli.panels import (
     EffortOption,
     PanelOption,
     PanelOutOption,
-    SeedOption,
     open_panel,
     report_panel,
 )

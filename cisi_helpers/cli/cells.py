@@ -3,20 +3,16 @@
 import logging
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from cisi_helpers.cli.options import split_names
+from cisi_helpers.cli.options import split_names, under
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import InputError, listing
 
 _FILES, _CELLS, _PIXELS = "What the files do not say", "Cells", "Corrections"
 _CODEX, _WORK = "CODEX cycle folders", "Running"
-
-
-def _option(panel: str, explanation: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=explanation, rich_help_panel=panel)
 
 
 def command(
@@ -30,65 +26,65 @@ def command(
         Path, typer.Option(help="The cell table: .h5ad, .csv or .parquet. Masks go beside it.")
     ],
     nuclei: Annotated[
-        str | None, _option(_CELLS, "Nuclear channels, by name or number, with commas between.")
+        str | None, under(_CELLS, "Nuclear channels, by name or number, with commas between.")
     ] = None,
-    membrane: Annotated[str | None, _option(_CELLS, "Membrane channels, or 'none'.")] = None,
+    membrane: Annotated[str | None, under(_CELLS, "Membrane channels, or 'none'.")] = None,
     cell_diameter: Annotated[
-        float | None, _option(_CELLS, "In µm (pixels without a scale). Estimated unless given.")
+        float | None, under(_CELLS, "In µm (pixels without a scale). Estimated unless given.")
     ] = None,
     masks: Annotated[
-        Path | None, _option(_CELLS, "Masks from another tool: a folder, or one file.")
+        Path | None, under(_CELLS, "Masks from another tool: a folder, or one file.")
     ] = None,
     segment: Annotated[
-        bool, _option(_CELLS, "Segment even if a steinbock project has masks.", "--segment")
+        bool, under(_CELLS, "Segment even if a steinbock project has masks.", "--segment")
     ] = False,
     compensate: Annotated[
         bool,
-        _option(_CELLS, "Remove spillover between cells. Not before decoding.", "--compensate"),
+        under(_CELLS, "Remove spillover between cells. Not before decoding.", "--compensate"),
     ] = False,
     channels: Annotated[
-        str | None, _option(_FILES, "A file of channel names, or the names with commas between.")
+        str | None, under(_FILES, "A file of channel names, or the names with commas between.")
     ] = None,
-    pixel_size: Annotated[float | None, _option(_FILES, "Width of a pixel in µm.")] = None,
-    z_step: Annotated[float | None, _option(_FILES, "Distance between planes in µm.")] = None,
-    axes: Annotated[str | None, _option(_FILES, "Order of a TIFF's axes, such as CZYX.")] = None,
+    pixel_size: Annotated[float | None, under(_FILES, "Width of a pixel in µm.")] = None,
+    z_step: Annotated[float | None, under(_FILES, "Distance between planes in µm.")] = None,
+    axes: Annotated[str | None, under(_FILES, "Order of a TIFF's axes, such as CZYX.")] = None,
     hot_pixels: Annotated[
-        str, _option(_PIXELS, "steinbock, paper, none, or auto: steinbock for raw ion counts.")
+        str, under(_PIXELS, "steinbock, paper, none, or auto: steinbock for raw ion counts.")
     ] = "auto",
     best_plane: Annotated[
-        bool, _option(_PIXELS, "Use only the sharpest plane of each stack.", "--best-plane")
+        bool, under(_PIXELS, "Use only the sharpest plane of each stack.", "--best-plane")
     ] = False,
     deconvolve: Annotated[
         str | None,
-        _option(_PIXELS, "A TIFF of the point spread function, or its SD in µm: XY or Z,XY."),
+        under(_PIXELS, "A TIFF of the point spread function, or its SD in µm: XY or Z,XY."),
     ] = None,
-    iterations: Annotated[int, _option(_PIXELS, "Iterations of the deconvolution.")] = 10,
-    grid: Annotated[str | None, _option(_CODEX, "Tiles as COLUMNSxROWS, such as 7x9.")] = None,
+    iterations: Annotated[int, under(_PIXELS, "Iterations of the deconvolution.")] = 10,
+    grid: Annotated[str | None, under(_CODEX, "Tiles as COLUMNSxROWS, such as 7x9.")] = None,
     overlap: Annotated[
-        float | None, _option(_CODEX, "Share of a tile that its neighbour repeats, such as 0.3.")
+        float | None, under(_CODEX, "Share of a tile that its neighbour repeats, such as 0.3.")
     ] = None,
-    tile_order: Annotated[str | None, _option(_CODEX, "snake or rows.")] = None,
+    tile_order: Annotated[str | None, under(_CODEX, "snake or rows.")] = None,
     align_on: Annotated[
-        int | None, _option(_CODEX, "Channel with the same stain in every cycle, or 0 for none.")
+        int | None, under(_CODEX, "Channel with the same stain in every cycle, or 0 for none.")
     ] = None,
     flat_field: Annotated[
-        str, _option(_CODEX, "auto, none, or a TIFF of the illumination.")
+        str, under(_CODEX, "auto, none, or a TIFF of the illumination.")
     ] = "auto",
-    subtract_blanks: Annotated[bool, _option(_CODEX, "Subtract the blank cycles.")] = True,
+    subtract_blanks: Annotated[bool, under(_CODEX, "Subtract the blank cycles.")] = True,
     tile_size: Annotated[
-        int | None, _option(_WORK, "Pixels along the side of a piece of work.")
+        int | None, under(_WORK, "Pixels along the side of a piece of work.")
     ] = None,
     threads: Annotated[
-        int | None, _option(_WORK, "Pieces at once. By default one per core, up to 8.")
+        int | None, under(_WORK, "Pieces at once. By default one per core, up to 8.")
     ] = None,
     scheduler: Annotated[
-        str | None, _option(_WORK, "Address of a Dask scheduler, such as tcp://127.0.0.1:8786.")
+        str | None, under(_WORK, "Address of a Dask scheduler, such as tcp://127.0.0.1:8786.")
     ] = None,
 ) -> None:
     """Correct, segment and measure images. Run it again to resume after an interruption."""
     from cisi_helpers.io.images.finding import find_images
     from cisi_helpers.pipeline import Settings, cells_from_images
-    from cisi_helpers.pipeline.run import explain
+    from cisi_helpers.pipeline.admission import explain
 
     # Dask logs a traceback for each lost connection, which the error below says in one line.
     logging.getLogger("distributed.client").disabled = True

@@ -5,24 +5,19 @@ from typing import Annotated
 
 import typer
 
-from cisi_helpers.cli.options import (
-    CellsArgument,
-    Columns,
-    column_options,
-    read_and_report,
-    split_names,
-)
+from cisi_helpers.cli.cell_table import put_column, read_and_report
+from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options, split_names
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import InputError
 
 
 def _sheet_beside(out: Path, cells: Path) -> Path:
     """Where the sheet goes. One in which someone has typed names is never replaced."""
-    from cisi_helpers.io.atomic import refuse_overwrite
+    from cisi_helpers.io.atomic import companion, refuse_overwrite
     from cisi_helpers.io.tables import read_table
     from cisi_helpers.phenotyping.cluster_names import names_by_cluster
 
-    sheet = out.with_name(f"{Path(out.name.removesuffix('.gz')).stem}_names.csv")
+    sheet = companion(out, "_names.csv")
     refuse_overwrite(sheet, [cells])
     if sheet.exists():
         try:
@@ -52,7 +47,7 @@ def command(
     max_dominance: Annotated[
         float, typer.Option(help="Scale markers down to this multiple of the median marker.")
     ] = 5.0,
-    seed: Annotated[int, typer.Option(min=0, help="The random seed.")] = 0,
+    seed: SeedOption = 0,
     *,
     columns: Columns,
 ) -> None:
@@ -64,7 +59,6 @@ def command(
     from cisi_helpers.io.tables import write_table
     from cisi_helpers.names import match_names
     from cisi_helpers.phenotyping import XShift, cluster_sheet
-    from cisi_helpers.phenotyping.labels import put_column
 
     check_output(out, [cells])
     sheet = _sheet_beside(out, cells)
@@ -76,8 +70,7 @@ def command(
         model = XShift(k, metric, max_dominance, random_state=seed).fit(values, progress=progress)
 
     clusters = pd.Series(model.labels_, dtype="category")
-    if kept := put_column(table.obs, "cluster", clusters.cat.rename_categories(str)):
-        tell(f"The earlier clusters are kept as '{kept}'.")
+    put_column(table, "cluster", clusters.cat.rename_categories(str))
     table.uns["xshift"] = {"k": model.k_, "sweep": model.sweep_.reset_index()}
     names = cluster_sheet(expression, clusters)
     write_cells(table, out, [cells])

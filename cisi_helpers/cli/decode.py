@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cisi_helpers.cli.options import Columns, column_options, read_and_report
+from cisi_helpers.cli.cell_table import read_and_report
+from cisi_helpers.cli.options import Columns, column_options
 from cisi_helpers.cli.panels import PanelOption, open_panel
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import InputError, listing

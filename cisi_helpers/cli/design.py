@@ -5,14 +5,9 @@ from typing import Annotated
 
 import typer
 
-from cisi_helpers.cli.options import (
-    CellsArgument,
-    Columns,
-    column_options,
-    read_and_report,
-    split_names,
-)
-from cisi_helpers.cli.panels import EffortOption, PanelOutOption, SeedOption, report_panel
+from cisi_helpers.cli.cell_table import read_and_report
+from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options, split_names
+from cisi_helpers.cli.panels import EffortOption, PanelOutOption, report_panel
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import InputError
 
@@ -69,6 +64,7 @@ def command(
     from cisi_helpers.io.panels import CHANNEL_SWEEP, panel_folder, write_panel
     from cisi_helpers.sensing import accuracy_by_channels, design_panel
     from cisi_helpers.sensing.barcodes import twofold_channels
+    from cisi_helpers.sensing.design import require_room
 
     alone, importance, counts = split_names(uncompressed), _weights(weights), _counts(compare)
     with panel_folder(out, [cells, spillover, barcodes]) as draft:
@@ -79,6 +75,8 @@ def command(
             raise InputError(f"{barcodes} has {len(given)} channels. Leave out --channels.")
         if channels is None:
             channels = len(alone) + twofold_channels(max(1, training.n_vars - len(alone)))
+        for count in [*counts, channels] if given is None else counts:
+            require_room(training.n_vars, len(alone), count)  # now, not after the first searches
         sweep = None
         if counts:
             with progress_bar("Comparing channel counts") as progress:
@@ -87,6 +85,7 @@ def command(
                     counts,
                     uncompressed=alone,
                     weights=importance,
+                    effort=effort,
                     random_state=seed,
                     progress=progress,
                 )

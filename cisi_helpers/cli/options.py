@@ -1,23 +1,21 @@
-"""What every command on cell tables shares: options that name columns, and the reading step."""
+"""The options that several commands share."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-from cisi_helpers.cli.terminal import tell
-from cisi_helpers.errors import listing
-
-if TYPE_CHECKING:
-    from anndata import AnnData
 
 Columns = dict[str, Any]
 CellsArgument = Annotated[
     Path, typer.Argument(help="A cell table: h5ad, CSV, Excel, Parquet, FCS or a steinbock folder.")
 ]
+SeedOption = Annotated[
+    int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")
+]
+
 _LISTS = {
     "markers": "The markers to read, separated by commas.",
     "image": "The column that names each cell's image.",
@@ -40,10 +38,14 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def under(heading: str, explanation: str, *flags: str) -> Any:
+    """An option that the help lists under a heading."""
+    return typer.Option(*flags, help=explanation, rich_help_panel=heading)
+
+
 def _option(name: str, kind: Any, explanation: str) -> inspect.Parameter:
-    panel = "Columns (found by name unless given; 'none' for no such column)"
-    option = typer.Option(help=explanation, rich_help_panel=panel, show_default=False)
-    annotation = Annotated[kind | None, option]
+    heading = "Columns (found by name unless given; 'none' for no such column)"
+    annotation = Annotated[kind | None, under(heading, explanation)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
@@ -67,26 +69,3 @@ def column_options(command: Callable[..., None]) -> Callable[..., None]:
     with_columns.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     with_columns.__annotations__ = {name: p.annotation for name, p in parameters.items()}
     return with_columns
-
-
-def read_and_report(path: Path, columns: Columns) -> "AnnData":
-    """Read a cell table, and say which columns were taken as what."""
-    import numpy as np
-
-    from cisi_helpers.io.cells import read_cells
-
-    cells = read_cells(path, **columns)
-    record = dict(cells.uns["columns_read"])
-    tell(f"Read {cells.n_obs:,} cells from {path} ({record.pop('layout')} layout).")
-    tell(f"  markers ({cells.n_vars}): {listing(cells.var_names, 100) or 'none'}")
-    for role, source in record.items():
-        if role == "position":
-            source += f" ({cells.uns.get('spatial_unit', 'unit unknown')})"
-        elif role in cells.obs:
-            source += f" ({cells.obs[role].nunique():,} different)"
-        tell(f"  {role.replace('_', ' ')}: {source}")
-    if others := [name for name in cells.obs if name not in {*record, *record.values()}]:
-        tell(f"  other columns: {listing(others, 12)}")
-    if (gaps := ~np.isfinite(cells.X.sum(axis=0))).any():
-        tell(f"  with missing or infinite values: {listing(cells.var_names[gaps])}")
-    return cells

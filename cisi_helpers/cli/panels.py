@@ -20,7 +20,6 @@ PanelOutOption = Annotated[
 EffortOption = Annotated[
     float, typer.Option(help="A factor on the time spent fitting; 0.1 is enough for a trial.")
 ]
-SeedOption = Annotated[int, typer.Option(min=0, help="The same seed gives the same panel.")]
 
 
 def open_panel(name: str) -> "Panel":

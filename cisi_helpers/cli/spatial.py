@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cisi_helpers.cli.options import CellsArgument, Columns, column_options, read_and_report
+from cisi_helpers.cli.cell_table import read_and_report
+from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import InputError, listing
 
@@ -140,7 +141,7 @@ def command(
     niche_markers: Annotated[
         bool, typer.Option("--niche-markers", help="Also test what niche explains of each marker.")
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The random seed.")] = 0,
+    seed: SeedOption = 0,
     *,
     columns: Columns,
 ) -> None:

@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from sklearn.base import BaseEstimator, clone
-from sklearn.model_selection import GroupKFold
 
 from cisi_helpers.datasets.cisi_imc import published_barcodes, published_dictionary, training_cells
 from cisi_helpers.datasets.panels import barcodes_and_dictionary
 from cisi_helpers.names import name_key, select_columns
 from cisi_helpers.sensing.measuring import Slide, as_ion_counts, costain
-from cisi_helpers.sensing.splitting import cell_groups, split_cells, subsample
+from cisi_helpers.sensing.splitting import group_folds, split_cells, subsample
 from cisi_helpers.sensing.validation import check_composites, check_training
 
 _IN_ION_COUNTS = ("cisi-imc", "simulated-imc")
@@ -105,10 +104,10 @@ def _virtual(cells: AnnData, slide: Slide | str, random_state: int | None) -> Ex
         barcodes, dictionary = barcodes_and_dictionary(pilot, random_state=random_state)[0], None
         notes.append(f"The barcodes were chosen on {pilot.n_obs:,} cells that are not scored.")
 
-    values, (groups, by) = cells.to_df(), cell_groups(cells)
+    values, (halves, by) = cells.to_df(), group_folds(cells, 2)
     folds = [
         (pd.concat([pilot.to_df(), values.iloc[others]]), rows)
-        for others, rows in GroupKFold(2).split(values, groups=groups)
+        for rows, others in (halves, halves[::-1])
     ]
     notes.append(
         f"We simulate {len(barcodes)} composite channels for {cells.n_vars} proteins in "

@@ -25,6 +25,11 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike | None]) -> Non
                 raise InputError(f"Writing {output} would replace the input {source}.")
 
 
+def companion(result: Path, ending: str) -> Path:
+    """A path beside a result, with ``ending`` in place of its suffix."""
+    return result.with_name(Path(result.name.removesuffix(".gz")).stem + ending)
+
+
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
     # A rename is atomic only within one file system.

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from cisi_helpers.categories import as_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import PathLike
 from cisi_helpers.io.columns import mostly_numbers, numbers
-from cisi_helpers.io.tables import as_labels, read_table
+from cisi_helpers.io.tables import read_table
 from cisi_helpers.names import name_key, require_distinct
 
 _CHANNEL = re.compile(r"(cisi|channel|ch|composite|comp)\d+|[a-z]{1,2}1\d\d(di)?|1\d\d[a-z]{1,2}")

@@ -11,12 +11,15 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from cisi_helpers.categories import as_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io import layouts
 from cisi_helpers.io.atomic import PathLike, atomic_file, refuse_overwrite
-from cisi_helpers.io.standard import FORMAT_VERSION, ROLES, Choices, Names, from_anndata, from_frame
+from cisi_helpers.io.choices import ROLES, Choices, Names
+from cisi_helpers.io.damage import reading
+from cisi_helpers.io.standard import FORMAT_VERSION, from_anndata, from_frame
 from cisi_helpers.io.steinbock import read_steinbock
-from cisi_helpers.io.tables import PARQUET, as_labels, read_table, reading, write_table
+from cisi_helpers.io.tables import PARQUET, read_table, write_table
 from cisi_helpers.names import name_key
 
 _WRITTEN = (".h5ad", ".csv", ".tsv", ".csv.gz", *PARQUET)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from cisi_helpers.categories import as_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io import layouts
 from cisi_helpers.io.layouts import Layout, Position, matches
-from cisi_helpers.io.tables import as_labels
 from cisi_helpers.io.values import NUMBER_LIKE
 from cisi_helpers.names import match_names
 

@@ -5,6 +5,7 @@ import re
 import pandas as pd
 from anndata import AnnData
 
+from cisi_helpers.categories import clean_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io import columns, layouts
 from cisi_helpers.io.atomic import PathLike
@@ -12,11 +13,6 @@ from cisi_helpers.io.tables import read_table
 from cisi_helpers.names import name_key
 
 _IMAGE_SUFFIX = re.compile(r"(\.ome)?\.(tiff?|qptiff|mcd|czi|png)$", re.IGNORECASE)
-
-
-def _one_spelling(values: pd.Series) -> pd.Series:
-    """Spell "Control" and "control" as the first of them is spelled."""
-    return values.groupby(values.str.casefold().str.split().str.join(" ")).transform("first")
 
 
 def _read_sheet(path: PathLike) -> pd.DataFrame:
@@ -52,7 +48,7 @@ def apply_sample_sheet(cells: AnnData, path: PathLike) -> list[str]:
     key, *roles = sheet.columns
     if key not in cells.obs:
         raise InputError(f"{path} lists each {key}, but the cells have none. Name its column.")
-    sheet[roles] = sheet[roles].apply(_one_spelling)
+    sheet[roles] = sheet[roles].apply(clean_labels, unify=True)
     ours = pd.Categorical(cells.obs[key]).remove_unused_categories().rename_categories(str)
     names = ours.categories
     # Names that differ only in spelling can be told apart only by matching them exactly.

@@ -1,48 +1,21 @@
 """Put cells into the standard slots, and record which columns were taken as what."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from cisi_helpers.categories import as_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io import columns, layouts
+from cisi_helpers.io.choices import ROLES, Choices
 from cisi_helpers.io.layouts import Layout
-from cisi_helpers.io.tables import as_labels
+from cisi_helpers.io.positions import place_cells, tiles_of
 from cisi_helpers.names import match_names, require_distinct
 
 FORMAT_VERSION = 1
-ROLES = ("image", "subject", "condition", "cell_type", "compartment")
 MOST_VALUES = 2_000_000_000
 _INDEX = "Unnamed: 0"
-Names = str | Sequence[str] | None
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user said about a table. :func:`read_cells` explains each field."""
-
-    markers: Names = None
-    image: Names = None
-    subject: Names = None
-    condition: Names = None
-    cell_type: Names = None
-    compartment: Names = None
-    position: Names = None
-    unit: str | None = None
-    pixel_size: float | None = None
-    layer: str | None = None
-    cell_part: str | None = None
-
-    def names(self, role: str) -> list[str] | None:
-        """The columns named for a role: None to look for them, and empty for none at all."""
-        given = getattr(self, role)
-        if isinstance(given, str):
-            return [given]
-        return None if given is None else list(given)
 
 
 def from_frame(frame: pd.DataFrame, choices: Choices, where: str) -> AnnData:
@@ -164,8 +137,8 @@ def _annotate(cells: AnnData, layout: Layout, choices: Choices, where: str) -> N
     if not cells.n_obs:
         raise InputError(f"{where} has no cells.")
     obs, record = cells.obs, {"layout": layout.name}
-    tiles = _tiles(obs, layout, where)
-    _place(cells, layout, tiles, choices, record, where)
+    tiles = tiles_of(obs, layout, where)
+    place_cells(cells, layout, tiles, choices, record, where)
     found = {}
     for role in ROLES:
         given = choices.names(role)
@@ -198,71 +171,3 @@ def _annotate(cells: AnnData, layout: Layout, choices: Choices, where: str) -> N
         if role in found:
             obs[role] = found[role]
     cells.uns["columns_read"] = record
-
-
-def _tiles(obs: pd.DataFrame, layout: Layout, where: str) -> pd.DataFrame | None:
-    """Each cell's image, and the column and row of its tile."""
-    if layout.tiles is None:
-        return None
-    name = columns.called(layout.tiles.column, obs)[0]
-    tiles = obs[name].astype("category").str.extract(layout.tiles.value)
-    if tiles[0].isna().any():
-        raise InputError(
-            f"Column {name!r} of {where} should hold names like 'BALBc-1_X01_Y02', but has "
-            f"{listing(obs.loc[tiles[0].isna(), name].unique(), 3)}."
-        )
-    return tiles
-
-
-def _place(
-    cells: AnnData,
-    layout: Layout,
-    tiles: pd.DataFrame | None,
-    choices: Choices,
-    record: dict[str, str],
-    where: str,
-) -> None:
-    """Write ``obsm["spatial"]`` and its unit."""
-    given, unit, scale = choices.names("position"), cells.uns.get("spatial_unit"), None
-    stored = [key for key in ("spatial", "X_spatial") if key in cells.obsm]
-    if given is None and stored:
-        points = _stored_points(cells.obsm[stored[0]], where)
-        record["position"] = f"obsm[{stored[0]}]"
-    else:
-        axes, usual = ([], None) if given else columns.position_columns(cells.obs, layout, where)
-        if given is not None:
-            axes, unit = [[name] for name in columns.named(given, cells.obs, where)], None
-        if not axes:
-            cells.obsm.pop("spatial", None)
-            return
-        points = np.column_stack(
-            [np.mean([columns.numbers(cells.obs[n], where) for n in axis], axis=0) for axis in axes]
-        ).astype(float)
-        unit = usual or unit
-        record["position"] = ", ".join(" and ".join(axis) for axis in axes)
-        if layout.tiles and tiles is not None and given is None:
-            points += (tiles[[1, 2]].to_numpy(int) - 1) * layout.tiles.size
-            scale = layout.tiles.pixel_size
-    if points.ndim != 2 or points.shape[1] not in (2, 3):
-        raise InputError(f"Positions in {where} need two or three columns. Use --position X,Y.")
-    unit = {"um": "µm", "μm": "µm"}.get(choices.unit or "", choices.unit) or unit
-    if choices.pixel_size is not None:
-        if not 0 < choices.pixel_size < np.inf:
-            raise InputError(f"The pixel size must be above 0, not {choices.pixel_size}.")
-        if unit not in (None, "px"):
-            raise InputError(f"Positions in {where} are in {unit}. Leave out --pixel-size.")
-    if scale := choices.pixel_size or scale or {"nm": 1e-3, "mm": 1e3}.get(unit or ""):
-        points, unit = points * scale, "µm"
-    cells.obsm["spatial"] = points
-    if unit:
-        cells.uns["spatial_unit"] = unit
-    else:
-        cells.uns.pop("spatial_unit", None)
-
-
-def _stored_points(stored: np.ndarray | pd.DataFrame, where: str) -> np.ndarray:
-    if isinstance(stored, pd.DataFrame):
-        stored = stored.rename(columns=str)
-        axes, _ = columns.position_columns(stored, columns.recognize(list(stored)), where)
-        stored = stored[[axis[0] for axis in axes]] if axes else stored
-    return np.asarray(stored, dtype=float)

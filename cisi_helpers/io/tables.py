@@ -1,36 +1,20 @@
 """Read a table however it was saved, and write one that is safe to open in a spreadsheet."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from cisi_helpers.categories import as_labels, label_text
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io import delimited, values
 from cisi_helpers.io.atomic import PathLike, atomic_file
+from cisi_helpers.io.damage import reading
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
-
-
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[None]:
-    """Turn whatever a library raises on a damaged file into a message that names the file."""
-    if not path.is_file():
-        raise InputError(f"{path} is a folder." if path.is_dir() else f"There is no file {path}.")
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{path} cannot be read as {kind}: {error}") from error
-
-
-def _sheet_text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _sheet_rows(path: Path) -> list[list[str]]:
@@ -46,7 +30,7 @@ def _sheet_rows(path: Path) -> list[list[str]]:
             f"{path} has tables on several sheets: {listing(sheet.name for sheet in filled)}. "
             "Save the one to read as a file of its own."
         )
-    return [[_sheet_text(value) for value in row] for row in filled[0].to_python()]
+    return [[label_text(value) for value in row] for row in filled[0].to_python()]
 
 
 def _read_fcs(path: Path) -> pd.DataFrame:
@@ -64,15 +48,6 @@ def _read_parquet(path: Path, keep_text: delimited.KeepText) -> pd.DataFrame:
     for name in filter(keep_text, frame.columns):
         frame[name] = as_labels(frame[name]).astype(object)
     return frame
-
-
-def as_labels(column: pd.Series) -> pd.Series:
-    """Make a column categorical text, in which the number 3.0 is the label "3"."""
-    labels = column.astype("category")
-    names = [_sheet_text(value) for value in labels.cat.categories]
-    return labels.map(dict(zip(labels.cat.categories, names, strict=True)), "ignore").astype(
-        "category"
-    )
 
 
 def read_table(path: PathLike, text: bool | Callable[[str], bool] = False) -> pd.DataFrame:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from cisi_helpers.categories import UNLABELLED, clean_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import match_names, name_key, select_columns
 from cisi_helpers.phenotyping.forest import CellTypeForest, confident_types
 from cisi_helpers.phenotyping.gates import BOUNDS, apply_gates, checked_gates, paper_gates
-from cisi_helpers.phenotyping.labels import UNLABELLED, clean_labels
 from cisi_helpers.phenotyping.scaling import MarkerScale, require_finite
 
 _FAINTEST_TOP = 0.2  # of the median marker's top, in a panel titrated to even brightness

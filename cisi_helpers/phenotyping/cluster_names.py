@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from cisi_helpers.categories import UNLABELLED, clean_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import name_key
-from cisi_helpers.phenotyping.labels import UNLABELLED, clean_labels
 
 _NAME_HEADINGS = ("celltype", "phenotype", "annotation", "name", "label", "type")
 _MARKERS_NAMED = 4

@@ -9,11 +9,11 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import GroupKFold
 from sklearn.utils.validation import check_is_fitted
 
+from cisi_helpers.categories import UNLABELLED, clean_labels
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import select_columns
 from cisi_helpers.parallel import chunks
 from cisi_helpers.phenotyping.gates import apply_gates
-from cisi_helpers.phenotyping.labels import UNLABELLED, clean_labels
 from cisi_helpers.phenotyping.scaling import MarkerScale, require_finite, scale_markers
 
 _CELLS_PER_BATCH = 50_000

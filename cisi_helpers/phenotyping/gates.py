@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from cisi_helpers.categories import UNLABELLED, clean_labels
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import name_key, select_columns
-from cisi_helpers.phenotyping.labels import UNLABELLED, clean_labels
 
 _PAPER_GATES = [
     ("Neut", "MPO", 0.3, None),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from cisi_helpers.errors import InputError, listing
+from cisi_helpers.checks import require_numbers
+from cisi_helpers.errors import InputError
 from cisi_helpers.names import require_distinct, select_columns
 
 _TOP_QUANTILE = 0.9999
@@ -16,13 +17,7 @@ def require_finite(cells: pd.DataFrame) -> None:
     if cells.empty:
         raise InputError(f"The table has {len(cells)} cells and {cells.shape[1]} markers.")
     require_distinct(cells.columns, "the cells' markers")
-    if len(text := cells.select_dtypes(exclude=["number", "bool"]).columns):
-        raise InputError(f"These columns are not numbers: {listing(text)}. Leave them out.")
-    broken = cells.columns[~np.isfinite(cells).all()]
-    if len(broken):
-        raise InputError(
-            f"Missing or infinite values in {listing(broken)}. Leave out those cells or markers."
-        )
+    require_numbers(cells, "the cells")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Take a study's images to masks and a cell table."""
 
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,14 +10,12 @@ from pathlib import Path
 from anndata import AnnData
 
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.io.atomic import PathLike, atomic_folder
+from cisi_helpers.io.atomic import PathLike, atomic_folder, companion
 from cisi_helpers.io.cells import check_output, write_cells
 from cisi_helpers.io.images.finding import Study, find_images
-from cisi_helpers.io.images.masks import choose_mask, index_masks, mask_files
-from cisi_helpers.names import name_key
 from cisi_helpers.parallel import Progress
-from cisi_helpers.pipeline.corrections import works_in_3d
-from cisi_helpers.pipeline.image_plan import CELLS, MASK, ImageWork
+from cisi_helpers.pipeline.admission import admit, explain, require_some
+from cisi_helpers.pipeline.image_plan import CELLS, MASK
 from cisi_helpers.pipeline.pieces import load, workspace
 from cisi_helpers.pipeline.scheduling import Job, run_jobs, start_workers
 from cisi_helpers.pipeline.settings import Settings
@@ -90,11 +88,11 @@ def cells_from_images(
     check_output(out)
     found = images if isinstance(images, Study) else find_images(images)
     study = replace(found, failed=dict(found.failed), notes=list(found.notes))
-    works = _alike(study, _works(study, _with_absolute_paths(settings)))
+    works = admit(study, settings)
     given_masks = [work.mask_file for work in works if work.mask_file]
     inputs = [*study.inputs, *settings.files()]
     check_output(out, inputs)
-    masks = out.with_name(f"{Path(out.name.removesuffix('.gz')).stem}_masks")
+    masks = companion(out, "_masks")
     _check_mask_folder(masks, inputs, given_masks)
     with workspace(out.with_name(f"{out.name}.unfinished")) as space:
         folders = {work.source.name: space.folder / work.key() for work in works}
@@ -109,7 +107,7 @@ def cells_from_images(
             study.notes.append("Resumed from the finished parts of an earlier run.")
         study.failed |= {name: job.failure for name, job in jobs.items() if job.failure}
         works = [work for work in works if work.source.name not in study.failed]
-        _require_some(works, study)
+        require_some(works, study)
         finished = [(work.source, folders[work.source.name] / CELLS) for work in works]
         cells = cell_table(finished, settings.compensate)
         _add_findings(study, {image.name: piece for image, piece in finished})
@@ -122,93 +120,6 @@ def cells_from_images(
             write_cells(cells, out, inputs)
         space.keep = bool(study.failed)
     return Outcome(cells, masks, study.failed, study.notes)
-
-
-def explain(by_image: dict[str, str]) -> list[str]:
-    """One line for each different message, after the images that it is about."""
-    names = defaultdict(list)
-    for name, message in by_image.items():
-        names[message].append(name)
-    return [f"{listing(group, 100)}: {message}" for message, group in names.items()]
-
-
-def _with_absolute_paths(settings: Settings) -> Settings:
-    """Workers have other working directories."""
-    named = settings.files()
-    changes = {
-        option: Path(value).absolute()
-        for option in ("psf", "flat_field")
-        if isinstance(value := getattr(settings, option), str | Path) and Path(value) in named
-    }
-    return replace(settings, **changes)  # type: ignore[arg-type]
-
-
-def _require_some(works: list[ImageWork], study: Study) -> None:
-    if not works:
-        reasons = [*explain(study.failed), *study.notes]
-        raise InputError("\n".join(["No image could be used.", *reasons]))
-
-
-def _mask_source(study: Study, settings: Settings) -> Path | None:
-    if settings.masks is not None:
-        return Path(settings.masks).absolute()
-    folders = [] if settings.segment else list(filter(mask_files, study.mask_folders))
-    if len(folders) > 1:
-        raise InputError(
-            f"The project has several sets of masks: {listing(folder.name for folder in folders)}. "
-            "Pass one folder as --masks, or pass --segment."
-        )
-    if folders and (settings.nuclei or settings.membrane or settings.cell_diameter):
-        return None  # choices about segmentation ask for one
-    return folders[0] if folders else None
-
-
-def _works(study: Study, settings: Settings) -> list[ImageWork]:
-    source, works = _mask_source(study, settings), []
-    if source and source.is_file() and len(study.images) + len(study.failed) > 1:
-        raise InputError(f"There are several images, so --masks must be a folder, not {source}.")
-    own = {file for image in study.images for file in image.files}
-    index = index_masks([f for f in mask_files(source) if f not in own]) if source else {}
-    for image in study.images:
-        with study.attempt(image.name):
-            mask = choose_mask(image, index, source) if source and source.is_dir() else source
-            work = ImageWork(image, settings, mask)
-            work.check()
-            works.append(work)
-    _require_some(works, study)
-    if source:
-        study.notes.append(f"Cells are taken from the masks in {source}.")
-    else:
-        nuclei, membrane = ([works[0].source.channels[c] for c in s] for s in works[0].stains())
-        study.notes.append(f"Nuclei: {listing(nuclei)}. Membranes: {listing(membrane) or 'none'}.")
-    return works
-
-
-def _alike(study: Study, works: list[ImageWork]) -> list[ImageWork]:
-    """Keep the images that can share a table: those of the commonest kind."""
-
-    def kind(work: ImageWork) -> tuple[frozenset[str], bool, bool]:
-        image = work.source
-        channels = frozenset(map(name_key, image.channels))
-        return channels, works_in_3d(image, work.settings), image.pixel_size is None
-
-    counts = Counter(map(kind, works))
-    model = max(works, key=lambda work: (counts[kind(work)], len(work.source.channels)))
-    usual, other = kind(model), model.source.name
-    for work in works:
-        channels, in_3d, unscaled = kind(work)
-        if channels != usual[0]:
-            names = (*work.source.channels, *model.source.channels)
-            odd = [name for name in names if name_key(name) in channels ^ usual[0]]
-            reason = f"Only one of it and {other!r} has {listing(odd)}. Run each panel on its own."
-        elif in_3d != usual[1]:
-            reason = f"Only one of it and {other!r} is a stack. Pass --best-plane."
-        elif unscaled != usual[2]:
-            reason = f"Only one of it and {other!r} states its scale. Pass --pixel-size."
-        else:
-            continue
-        study.failed[work.source.name] = reason
-    return [work for work in works if work.source.name not in study.failed]
 
 
 @contextmanager

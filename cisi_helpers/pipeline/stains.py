@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.images.base import Acquisition
+from cisi_helpers.io.images.channels import IRIDIUM
 from cisi_helpers.io.images.codex import CodexRegion
 from cisi_helpers.names import match_names, name_key
 from cisi_helpers.pipeline.settings import Settings
 
-_IRIDIUM = re.compile(r"ir\W?19[13]|19[13]\W?ir|iridium|(^|[\W_])dna[\W_]?\d*($|[(_])", re.I)
+_DNA = re.compile(rf"{IRIDIUM.pattern}|iridium|(^|[\W_])dna[\W_]?\d*($|[(_])", re.I)
 _NUCLEAR_DYE = re.compile(r"dapi|hoechst|hochst|draq|syto|dsdna|^nucle(i|us|ar)(?![a-z])", re.I)
 _HISTONE = re.compile(r"histone[\W_]?h3|^hh3$", re.I)
 _MEMBRANE = re.compile(r"membrane|na.?k.?atpase|^wga|icsk", re.I)
@@ -39,7 +40,7 @@ def choose_stains(image: Acquisition, settings: Settings) -> Stains:
         return [_place(str(name), image) for name in names]
 
     # Counts from two iridium isotopes add up. A dye that is imaged in every cycle is needed once.
-    dna = called(_IRIDIUM)[: 2 if image.raw_ion_counts else 1]
+    dna = called(_DNA)[: 2 if image.raw_ion_counts else 1]
     only = [0] if len(image.channels) == 1 else []
     guess = called(_NUCLEAR_DYE)[:1] or dna or called(_HISTONE)[:1] or only
     if not (nuclei := pick(settings.nuclei, image.nuclei, guess)):

@@ -6,12 +6,11 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import LogLocator
 
 from cisi_helpers.plots import basic, style
-from cisi_helpers.plots.layout import shorten
+from cisi_helpers.plots.layout import colour_key, shorten, titled_grid
 
 
 def odds_heatmap(odds: pd.DataFrame, groups: pd.Series, title: str) -> Figure:
@@ -31,26 +30,22 @@ def odds_heatmap(odds: pd.DataFrame, groups: pd.Series, title: str) -> Figure:
     return figure
 
 
-def contact_circles(
-    contacts: Mapping[str, pd.DataFrame], title: str, fewest_share: float = 0.001
-) -> Figure:
+def contact_circles(contacts: Mapping[str, pd.DataFrame], title: str) -> Figure:
     """Draw the same cell types round a circle for each matrix of contact counts.
 
     A line's width is the pair's share of all contacts, and a dot's area the type's share.
-    Pairs below ``fewest_share`` are left out.
+    Pairs with under a thousandth of the contacts are left out.
     """
     names = list(next(iter(contacts.values())).index)
     # Dealt round the circle, so that the heavy lines between the first types do not pile up.
     names = [names[i] for i in np.argsort(np.arange(len(names)) * 0.618034 % 1)]
     colours = style.category_colours(names)
     places = nx.circular_layout(range(len(names)))
-    columns = 2 if max(map(len, names)) > 24 else 4
-    height = 4.6 + 0.18 * np.ceil(len(names) / columns)
-    figure, axes = style.subplots(title, 1, len(contacts), height, squeeze=False)
-    for ax, (panel, matrix) in zip(axes.flat, contacts.items(), strict=True):
+    figure, axes = titled_grid(title, list(contacts), len(contacts), 4.2)
+    for ax, matrix in zip(axes, contacts.values(), strict=True):
         counts = matrix.loc[names, names].fillna(0).to_numpy()
         shares = counts / max(np.triu(counts).sum(), 1)
-        graph = nx.from_numpy_array(np.triu(shares, 1) * (shares >= fewest_share), nx.Graph)
+        graph = nx.from_numpy_array(np.triu(shares, 1) * (shares >= 0.001), nx.Graph)
         widths = [min(14, 0.2 + 110 * share) for *_, share in graph.edges(data="weight")]
         nx.draw_networkx_edges(
             graph, places, ax=ax, width=widths, edge_color=style.GREY, alpha=0.55
@@ -61,11 +56,9 @@ def contact_circles(
         outside = {node: 1.17 * place for node, place in places.items()}
         numbers = {node: node + 1 for node in graph}
         nx.draw_networkx_labels(graph, outside, numbers, font_size=8, ax=ax)
-        ax.set(title=shorten(panel), xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), aspect="equal")
+        ax.set(xlim=(-1.3, 1.3), ylim=(-1.3, 1.3), aspect="equal")
         ax.set_axis_off()
-    dots = [Line2D([], [], color=colours[name], marker="o", linestyle="") for name in names]
-    key = [f"{number}  {shorten(name, 40)}" for number, name in enumerate(names, start=1)]
-    figure.legend(dots, key, loc="outside lower center", ncols=columns, fontsize=8)
+    colour_key(figure, {f"{n}  {name}": colours[name] for n, name in enumerate(names, start=1)})
     return figure
 
 

@@ -6,16 +6,25 @@ the panel's title. Axis labels default to the names of the table's index and col
 """
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from cisi_helpers.plots import style
-from cisi_helpers.plots.layout import Tables, add_legend, label_categories, panels, set_log, shorten
+from cisi_helpers.plots.layout import (
+    Placement,
+    Tables,
+    add_legend,
+    label_categories,
+    panels,
+    set_log,
+    shorten,
+)
 
 Colours = Mapping[Hashable, str] | None
 References = Mapping[str, float] | None
@@ -39,13 +48,24 @@ def _draw_references(ax: Axes, references: References, vertical: bool = False) -
         draw(value, color="black", linestyle=dashes, linewidth=1, label=name)
 
 
-def _finite(values: pd.Series) -> np.ndarray:
-    numbers = values.to_numpy(float)
+def _finite(values: ArrayLike) -> np.ndarray:
+    numbers = np.asarray(values, float)
     return numbers[np.isfinite(numbers)]
 
 
-def _axis_label(given: str | None, axis: pd.Index) -> str:
-    return given if given is not None else ", ".join(str(n) for n in axis.names if n is not None)
+def _axis_label(axis: pd.Index) -> str:
+    return ", ".join(str(n) for n in axis.names if n is not None)
+
+
+def _label_by_category(
+    ax: Axes, names: pd.Index, horizontal: bool, label: str, limits: tuple[float, float] | None
+) -> None:
+    """Name the categories along one axis, from the top or the left, and the values on the other."""
+    along, across = ("y", "x") if horizontal else ("x", "y")
+    label_categories(ax, along, names)
+    ends = (len(names) - 0.4, -0.6) if horizontal else (-0.6, len(names) - 0.4)
+    ax.set(**{f"{along}lim": ends, f"{along}label": _axis_label(names)})
+    ax.set(**{f"{across}lim": limits, f"{across}label": label})
 
 
 def heatmap(
@@ -56,18 +76,16 @@ def heatmap(
     diverging: bool = False,
     limits: tuple[float, float] | None = None,
     decimals: int | None = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Colour each value on one scale named ``label``. Missing values are grey.
 
     ``diverging`` centres the scale on zero; ``decimals`` writes the values in, where they fit.
     """
     figure, drawn = panels(
-        table, title, ax, columns, height, lambda frame: max(2.6, 1.7 + 0.17 * len(frame))
+        table, title, lambda frame: max(2.6, 1.7 + 0.17 * len(frame)), **placement
     )
-    values = np.concatenate([_finite(pd.Series(frame.to_numpy().ravel())) for _, frame in drawn])
+    values = np.concatenate([_finite(frame) for _, frame in drawn])
     low, high = limits or (values.min(initial=0), values.max(initial=0))
     if diverging:
         high = max(abs(low), abs(high)) or 1
@@ -79,15 +97,17 @@ def heatmap(
         panel.set_facecolor(style.LIGHT_GREY)
         label_categories(panel, "x", frame.columns)
         label_categories(panel, "y", frame.index)
-        panel.set(xlabel=_axis_label(None, frame.columns), ylabel=_axis_label(None, frame.index))
+        panel.set(xlabel=_axis_label(frame.columns), ylabel=_axis_label(frame.index))
         panel.tick_params(length=0)
         panel.spines[:].set_visible(False)
         inches = 0.7 * style.PAGE_WIDTH * panel.get_position().width / frame.shape[1]
         if decimals is not None and inches > 0.05 * (decimals + 2):
             for row, column in np.argwhere(np.isfinite(cells)):
                 value = cells[row, column]
-                is_light = np.dot(image.to_rgba(value)[:3], (0.3, 0.59, 0.11)) > 0.5
-                look: _Options = {"color": "black" if is_light else "white", "fontsize": 7.5}
+                look: _Options = {
+                    "color": style.ink_on(tuple(image.to_rgba(value))),
+                    "fontsize": 7.5,
+                }
                 panel.text(column, row, f"{value:z.{decimals}f}", ha="center", va="center", **look)
     figure.colorbar(image, ax=[panel for panel, _ in drawn], label=label, shrink=0.85, pad=0.02)
     return figure
@@ -98,27 +118,23 @@ def bars(
     title: str,
     *,
     label: str = "",
-    errors: pd.DataFrame | pd.Series | None = None,
     stacked: bool = False,
     horizontal: bool = False,
     limits: tuple[float, float] | None = None,
     references: References = None,
     colours: Colours = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Draw a group of bars for each row, a colour for each column, on an axis named ``label``.
 
-    ``errors`` holds half-widths in the table's shape; ``references`` names lines to draw across.
+    ``references`` names lines to draw across.
     """
 
     def natural_height(frame: pd.DataFrame) -> float:
         per_row = 0.18 if stacked else 0.1 + 0.08 * frame.shape[1]
         return max(2.6, 1.4 + per_row * len(frame)) if horizontal else 3.6
 
-    figure, drawn = panels(table, title, ax, columns, height, natural_height)
-    along, across = ("y", "x") if horizontal else ("x", "y")
+    figure, drawn = panels(table, title, natural_height, **placement)
     for panel, frame in drawn:
         width = 0.8 if stacked else 0.8 / frame.shape[1]
         base = np.zeros(len(frame))
@@ -126,16 +142,11 @@ def bars(
             lengths = frame.iloc[:, i].to_numpy(float)
             places = np.arange(len(frame)) + (0 if stacked else width * (i + 0.5) - 0.4)
             look: _Options = {"color": colour, "label": shorten(frame.columns[i])}
-            if errors is not None:
-                look[f"{across}err"] = pd.DataFrame(errors).iloc[:, i].to_numpy(float)
             (panel.barh if horizontal else panel.bar)(places, lengths, width, base, **look)
             base = base + stacked * np.nan_to_num(lengths)
         _draw_references(panel, references, vertical=horizontal)
-        label_categories(panel, along, frame.index)
-        ends = (len(frame) - 0.4, -0.6) if horizontal else (-0.6, len(frame) - 0.4)
-        panel.set(**{f"{along}lim": ends, f"{along}label": _axis_label(None, frame.index)})
-        panel.set(**{f"{across}lim": limits, f"{across}label": label})
-    add_legend(drawn, ax, references)
+        _label_by_category(panel, frame.index, horizontal, label, limits)
+    add_legend(drawn, placement, references)
     return figure
 
 
@@ -144,17 +155,14 @@ def lines(
     title: str,
     *,
     label: str = "",
-    x_label: str | None = None,
     log: str = "",
     limits: tuple[float, float] | None = None,
     references: References = None,
     colours: Colours = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Draw each column against the index. ``log`` is "x", "y" or "xy" for logarithmic axes."""
-    figure, drawn = panels(table, title, ax, columns, height)
+    figure, drawn = panels(table, title, **placement)
     for panel, frame in drawn:
         numeric = pd.api.types.is_numeric_dtype(frame.index)
         x = frame.index.to_numpy() if numeric else np.arange(len(frame))
@@ -168,8 +176,8 @@ def lines(
             panel.locator_params(axis="x", integer=True)
         _draw_references(panel, references)
         set_log(panel, log)
-        panel.set(xlabel=_axis_label(x_label, frame.index), ylabel=label, ylim=limits)
-    add_legend(drawn, ax, references)
+        panel.set(xlabel=_axis_label(frame.index), ylabel=label, ylim=limits)
+    add_legend(drawn, placement, references)
     return figure
 
 
@@ -181,18 +189,15 @@ def scatter(
     y: str | None = None,
     hue: str | None = None,
     diagonal: bool = False,
-    named: bool = False,
     log: str = "",
     colours: Colours = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Draw column ``y`` against ``x`` (by default the second against the first).
 
-    ``hue`` names a column of categories; ``named`` writes the index beside each point.
+    ``hue`` names a column of categories.
     """
-    figure, drawn = panels(table, title, ax, columns, height)
+    figure, drawn = panels(table, title, **placement)
     for panel, frame in drawn:
         across, up = x or frame.columns[0], y or frame.columns[1]
         groups = dict(iter(frame.groupby(hue, sort=False, observed=True))) if hue else {"": frame}
@@ -200,15 +205,12 @@ def scatter(
         look: _Options = {"s": size, "alpha": 0.9 if len(frame) < 300 else 0.45, "linewidths": 0}
         for (name, group), colour in zip(groups.items(), _colours(groups, colours), strict=True):
             panel.scatter(group[across], group[up], color=colour, label=shorten(name), **look)
-        for name, point in frame[[across, up]].dropna().iterrows() if named else ():
-            beside: _Options = {"xytext": (4, 2), "textcoords": "offset points", "fontsize": 8}
-            panel.annotate(shorten(name), tuple(point), **beside)
         set_log(panel, log)
         if diagonal:
             ends = sorted((*panel.get_xlim(), *panel.get_ylim()))[::3]
             panel.plot(ends, ends, color=style.GREY, linewidth=0.8, linestyle="--", zorder=0)
         panel.set(xlabel=shorten(across, 60), ylabel=shorten(up, 60))
-    add_legend(drawn, ax)
+    add_legend(drawn, placement)
     return figure
 
 
@@ -218,31 +220,25 @@ def histogram(
     *,
     label: str = "",
     count_label: str = "Count",
-    bins: int | Sequence[float] = 40,
-    log: str = "",
+    bins: int = 40,
     references: References = None,
     colours: Colours = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Overlay the histograms of the columns, over an axis named ``label``."""
-    figure, drawn = panels(table, title, ax, columns, height)
+    import seaborn  # slow to import, and few chapters draw a histogram
+
+    figure, drawn = panels(table, title, **placement)
     for panel, frame in drawn:
-        samples = [_finite(values) for _, values in frame.items()]
-        pooled = np.concatenate(samples)
-        if "x" in log and isinstance(bins, int):
-            edges = np.exp(np.histogram_bin_edges(np.log(pooled[pooled > 0]), bins))
-        else:
-            edges = np.histogram_bin_edges(pooled, bins)
-        for i, colour in enumerate(_colours(frame.columns, colours)):
-            counts, _ = np.histogram(samples[i], edges)
-            look: _Options = {"color": colour, "alpha": 0.55 if len(samples) > 1 else 1.0}
-            panel.stairs(counts, edges, fill=True, label=shorten(frame.columns[i]), **look)
+        edges = np.histogram_bin_edges(_finite(frame), bins).tolist()
+        look: _Options = {"alpha": 0.55 if frame.shape[1] > 1 else 1.0, "linewidth": 0}
+        for (name, values), colour in zip(frame.items(), _colours(frame, colours), strict=True):
+            seaborn.histplot(
+                x=_finite(values), bins=edges, color=colour, label=shorten(name), ax=panel, **look
+            )
         _draw_references(panel, references, vertical=True)
-        set_log(panel, log)
         panel.set(xlabel=label, ylabel=count_label)
-    add_legend(drawn, ax, references)
+    add_legend(drawn, placement, references)
     return figure
 
 
@@ -255,17 +251,14 @@ def distributions(
     limits: tuple[float, float] | None = None,
     references: References = None,
     colours: Colours = None,
-    columns: int | None = None,
-    height: float | None = None,
-    ax: Axes | None = None,
+    **placement: Unpack[Placement],
 ) -> Figure:
     """Draw a box for each column, with up to 200 of its values as points."""
 
     def natural_height(frame: pd.DataFrame) -> float:
         return max(2.6, 1.3 + 0.24 * frame.shape[1]) if horizontal else 3.6
 
-    figure, drawn = panels(table, title, ax, columns, height, natural_height)
-    along, across = ("y", "x") if horizontal else ("x", "y")
+    figure, drawn = panels(table, title, natural_height, **placement)
     for panel, frame in drawn:
         for place, (name, values) in enumerate(frame.items()):
             sample = _finite(values)
@@ -287,9 +280,6 @@ def distributions(
                 medianprops={"color": "black", "linewidth": 1.5},
             )
         _draw_references(panel, references, vertical=horizontal)
-        label_categories(panel, along, frame.columns)
-        ends = (frame.shape[1] - 0.4, -0.6) if horizontal else (-0.6, frame.shape[1] - 0.4)
-        panel.set(**{f"{along}lim": ends, f"{along}label": _axis_label(None, frame.columns)})
-        panel.set(**{f"{across}lim": limits, f"{across}label": label})
-    add_legend(drawn, ax, references)
+        _label_by_category(panel, frame.columns, horizontal, label, limits)
+    add_legend(drawn, placement, references)
     return figure

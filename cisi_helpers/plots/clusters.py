@@ -1,16 +1,16 @@
 """How clusters relate to each other."""
 
+from itertools import islice
+
 import networkx as nx
 import numpy as np
 import pandas as pd
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from scipy.spatial.distance import pdist, squareform
 
 from cisi_helpers.plots import style
-from cisi_helpers.plots.layout import shorten
+from cisi_helpers.plots.layout import colour_key
 
 _MOST_IN_LEGEND = 30
 
@@ -35,18 +35,15 @@ def cluster_tree(
 
     labels = pd.Series("", profiles.index) if names is None else names[profiles.index].astype(str)
     colours = style.category_colours(labels)
-    figure, ax = style.subplots(title, height=5.5 if names is None else 7)
+    figure, ax = style.subplots(title, height=5.5)
     edges = [places[list(edge)] for edge in tree.edges]
     ax.add_collection(LineCollection(edges, colors=style.LIGHT_GREY, zorder=0))
     areas = 110 + 300 * np.sqrt(sizes[profiles.index] / sizes.max())
     ax.scatter(*places.T, s=areas, c=labels.map(colours), edgecolors="white", linewidths=0.5)
     for cluster, place, label in zip(profiles.index, places, labels, strict=True):
-        ink = "black" if np.dot(to_rgb(colours[label]), (0.3, 0.59, 0.11)) > 0.5 else "white"
+        ink = style.ink_on(colours[label])
         ax.text(*place, str(cluster), color=ink, fontsize=6.5, ha="center", va="center")
     ax.set_axis_off()
     if names is not None:
-        shown = list(colours)[:_MOST_IN_LEGEND]
-        dots = [Line2D([], [], color=colours[name], marker="o", linestyle="") for name in shown]
-        texts = [shorten(name, 40) for name in shown]
-        figure.legend(dots, texts, loc="outside lower center", ncols=3, fontsize=7.5)
+        colour_key(figure, dict(islice(colours.items(), _MOST_IN_LEGEND)))
     return figure

@@ -1,6 +1,5 @@
 """Panels of microscope images, cell outlines, and values painted on cells."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,7 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from cisi_helpers.plots import style
-from cisi_helpers.plots.layout import shorten
+from cisi_helpers.plots.layout import titled_grid
 
 _GREY_LEVELS = 32  # more cannot be told apart on a page, and noise makes them costly to store
 
@@ -31,16 +30,11 @@ def _grid(
     names: list[str], shape: tuple[int, ...], title: str, columns: int | None
 ) -> tuple[Figure, list[Axes]]:
     columns = columns or min(len(names), 4)
-    rows = math.ceil(len(names) / columns)
     panel_height = min(0.97 * style.PAGE_WIDTH / columns * shape[0] / shape[1], 5)
-    figure, grid = style.subplots(
-        title, rows, columns, rows * (panel_height + 0.27) + 0.4, squeeze=False
-    )
-    for ax in grid.flat:
+    figure, axes = titled_grid(title, names, columns, panel_height + 0.27)
+    for ax in axes:
         ax.set_axis_off()
-    for ax, name in zip(grid.flat, names, strict=False):
-        ax.set_title(shorten(name, 100 // columns))
-    return figure, list(grid.flat[: len(names)])
+    return figure, axes
 
 
 def _draw_outlines(ax: Axes, mask: np.ndarray, colour: str, width: float) -> None:

@@ -1,20 +1,30 @@
 """Grids of panels, category labels and legends that stay legible at page width."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Literal, TypeAlias, cast
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, cast
 
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator
 
 from cisi_helpers.plots import style
 
 Tables: TypeAlias = pd.DataFrame | pd.Series | Mapping[Any, pd.DataFrame | pd.Series]
 Panels = list[tuple[Axes, pd.DataFrame]]
-
 _POINTS_PER_LETTER = 0.62  # of the font size
+
+
+class Placement(TypedDict, total=False):
+    """Where tables are drawn: into ``ax``, or a new figure of ``columns`` panels and ``height``."""
+
+    ax: Axes | None
+    columns: int | None
+    height: float | None
 
 
 def shorten(name: Hashable, most: int = 36) -> str:
@@ -23,13 +33,31 @@ def shorten(name: Hashable, most: int = 36) -> str:
     return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
 
 
+def titled_grid(
+    title: str, names: Sequence[Hashable], columns: int, row_height: float, margin: float = 0.4
+) -> tuple[Figure, list[Axes]]:
+    """A new figure with a titled panel for each name. Heights are in inches."""
+    rows = math.ceil(len(names) / columns)
+    figure, grid = style.subplots(title, rows, columns, margin + rows * row_height, squeeze=False)
+    for panel, name in zip(grid.flat, names, strict=False):
+        panel.set_title(shorten(name, 104 // columns))
+    for spare in grid.flat[len(names) :]:
+        spare.remove()
+    return figure, list(grid.flat[: len(names)])
+
+
+def columns_for(n_panels: int) -> int:
+    """Up to three panels in a row, and four as a square."""
+    return 2 if n_panels == 4 else min(n_panels, 3)
+
+
 def panels(
     tables: Tables,
     title: str,
+    natural_height: Callable[[pd.DataFrame], float] = lambda frame: 3.4,
     ax: Axes | None = None,
     columns: int | None = None,
     height: float | None = None,
-    natural_height: Callable[[pd.DataFrame], float] = lambda frame: 3.4,
 ) -> tuple[Figure, Panels]:
     """Pair each table with its axes: ``ax`` if given, or else a panel of a new figure."""
     titled = tables if isinstance(tables, Mapping) else {"": tables}
@@ -37,15 +65,10 @@ def panels(
     if ax is not None:
         ax.set_title(title)
         return cast(Figure, ax.figure), [(ax, frames[0])]
-    columns = columns or (len(frames) if len(frames) <= 3 else 2 if len(frames) == 4 else 3)
-    rows = math.ceil(len(frames) / columns)
-    height = height or max(map(natural_height, frames)) * (1 + 0.75 * (rows - 1))
-    figure, grid = style.subplots(title, rows, columns, height, squeeze=False)
-    for panel, name in zip(grid.flat, titled, strict=False):
-        panel.set_title(shorten(name, 100 // columns))
-    for spare in grid.flat[len(frames) :]:
-        spare.remove()
-    return figure, list(zip(grid.flat, frames, strict=False))
+    natural = max(map(natural_height, frames))
+    heights = (0, height) if height else (0.75 * natural, 0.25 * natural)
+    figure, axes = titled_grid(title, list(titled), columns or columns_for(len(frames)), *heights)
+    return figure, list(zip(axes, frames, strict=True))
 
 
 def label_categories(ax: Axes, which: str, names: Iterable[Hashable]) -> None:
@@ -73,8 +96,32 @@ def set_log(ax: Axes, log: str) -> None:
                 axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
-def add_legend(drawn: Panels, ax: Axes | None, references: Iterable[str] | None = None) -> None:
-    """Put one legend beneath the figure, or inside ``ax``. A lone series needs none."""
+def legend_beneath(
+    figure: Figure, entries: Sequence[tuple[str, Artist]], size: float = 9
+) -> Legend:
+    """Add a legend in as many columns as fit, and make the figure taller by its height."""
+    labels, handles = zip(*entries, strict=True)
+    letters = max(map(len, labels)) + 8
+    fitting = max(1, int(72 * style.PAGE_WIDTH / (size * _POINTS_PER_LETTER * letters)))
+    rows = math.ceil(len(labels) / fitting)
+    figure.set_figheight(figure.get_figheight() + size / 45 * rows)
+    place: Any = "outside lower center"
+    return figure.legend(
+        handles, labels, loc=place, ncols=math.ceil(len(labels) / rows), fontsize=size
+    )
+
+
+def colour_key(figure: Figure, colours: Mapping[str, str]) -> None:
+    """Name each colour beneath the figure."""
+    if colours:
+        entries = [(shorten(name, 44), Patch(color=colour)) for name, colour in colours.items()]
+        legend_beneath(figure, entries, size=8)
+
+
+def add_legend(
+    drawn: Panels, placement: Placement, references: Iterable[str] | None = None
+) -> None:
+    """Put one legend beneath the figure, or inside a given ``ax``. A lone series needs none."""
     entries: dict[str, Any] = {}
     for panel, _ in drawn:
         handles, labels = panel.get_legend_handles_labels()
@@ -83,20 +130,10 @@ def add_legend(drawn: Panels, ax: Axes | None, references: Iterable[str] | None 
         entries |= (named if len(named) > 1 else {}) | lines
     if not entries:
         return
-    if ax is not None:
+    if ax := placement.get("ax"):
         legend = ax.legend(entries.values(), entries.keys(), fontsize=8)
     else:
-        figure = cast(Figure, drawn[0][0].figure)
-        letters = max(map(len, entries)) + 8
-        fitting = int(72 * style.PAGE_WIDTH / (9 * _POINTS_PER_LETTER * letters))
-        rows = math.ceil(len(entries) / fitting)
-        figure.set_figheight(figure.get_figheight() + 0.2 * rows)
-        legend = figure.legend(
-            entries.values(),
-            entries.keys(),
-            loc=cast(Any, "outside lower center"),
-            ncols=math.ceil(len(entries) / rows),
-        )
+        legend = legend_beneath(cast(Figure, drawn[0][0].figure), list(entries.items()))
     for handle in legend.legend_handles:
         if hasattr(handle, "set_sizes"):
             handle.set(sizes=[30], alpha=1)  # type: ignore[union-attr]

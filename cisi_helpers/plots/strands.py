@@ -3,11 +3,12 @@
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
 from cisi_helpers.imaging.indexing import IndexingRun, overhang
 from cisi_helpers.imaging.tags import DYE_OPPOSITE, cycle_schedule, reverse_complement
 from cisi_helpers.plots import style
+from cisi_helpers.plots.layout import colour_key
 
 DYE_COLOURS = {"Cy5": style.RED, "Cy3": style.GREEN}
 _NEW, _OLD, _TEMPLATE = style.SKY, "#DDEEF8", "#E8E8E8"
@@ -45,7 +46,7 @@ def strand_diagram(tags: pd.DataFrame, run: IndexingRun, title: str) -> Figure:
         for tag in tags.itertuples()
     ]
     figure, axes = style.subplots(
-        title, 1, len(walkers), height=1.4 + 0.66 * len(tags), squeeze=False, sharey=True
+        title, 1, len(walkers), height=1.0 + 0.66 * len(tags), squeeze=False, sharey=True
     )
     levels = [-_ROW * row for row in range(len(tags))]
     for ax, (cycle, walker) in zip(axes[0], walkers.items(), strict=True):
@@ -65,6 +66,5 @@ def strand_diagram(tags: pd.DataFrame, run: IndexingRun, title: str) -> Figure:
         "added earlier, dye cut off": _OLD,
         **DYE_COLOURS,
     }
-    handles = [Patch(color=colour, label=label) for label, colour in key.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    colour_key(figure, key)
     return figure

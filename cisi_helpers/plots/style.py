@@ -9,7 +9,9 @@ from typing import Any, Literal
 import matplotlib as mpl
 from matplotlib import patheffects, rcsetup, ticker
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
 from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 
 PAGE_WIDTH = 8.0  # inches
@@ -90,6 +92,12 @@ def category_colours(names: Iterable[str]) -> dict[str, str]:
     free = [colour for colour in _CATEGORY_COLOURS if colour not in known.values()]
     spare = cycle(free or _CATEGORY_COLOURS)
     return {name: known.get(name) or next(spare) for name in ordered}
+
+
+def ink_on(background: ColorType) -> str:
+    """Black or white, whichever can be read on this colour."""
+    red, green, blue = to_rgb(background)
+    return "black" if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else "white"
 
 
 def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:

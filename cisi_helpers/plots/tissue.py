@@ -10,15 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 from scipy import ndimage, sparse
-from scipy.spatial import KDTree
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.plots import style
-from cisi_helpers.plots.layout import shorten
+from cisi_helpers.plots.layout import colour_key, columns_for, titled_grid
 from cisi_helpers.spatial import labels
+from cisi_helpers.spatial.nearness import typical_reach
 
 MOST_PANELS = 9
 _MOST_IN_LEGEND = 12
@@ -27,19 +26,12 @@ _BACKGROUND = "#E6E6E6"
 _DOT_COLOURS = ("#C4007A", "black", style.GREEN, style.YELLOW)
 
 
-def _spacing(points: np.ndarray) -> float:
-    """The typical distance from a cell to its neighbours."""
-    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
-    distances = tree.query(points[:: len(points) // 500 + 1], k=[min(4, len(points))])[0]
-    return float(np.median(distances)) or 1.0
-
-
 def _mosaic(points: np.ndarray, pixels: int) -> tuple[np.ma.MaskedArray, tuple[float, ...]]:
     """The nearest cell to each pixel, masked away from the tissue, and the picture's extent.
 
     Painting pixels is far quicker than drawing a dot for each cell.
     """
-    reach = 1.3 * _spacing(points)
+    reach = 1.3 * (typical_reach(points, 3) or 1.0)
     corner = points.min(axis=0) - reach
     step = (np.ptp(points, axis=0).max() + 2 * reach) / pixels
     column, row = ((points - corner) / step).astype(int).T
@@ -52,25 +44,12 @@ def _mosaic(points: np.ndarray, pixels: int) -> tuple[np.ma.MaskedArray, tuple[f
     return masked, (corner[0], right, bottom, corner[1])
 
 
-def _legend(figure: Figure, colours: Mapping[str, str]) -> None:
-    handles = [Patch(color=colour) for colour in colours.values()]
-    names = [shorten(name, 50) for name in colours]
-    columns = max(1, min(len(names), 115 // (max(map(len, names), default=0) + 7)))
-    figure.set_figheight(figure.get_figheight() + 0.1 + 0.19 * math.ceil(len(names) / columns))
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, fontsize=8)
-
-
 def _grid(title: str, names: Sequence[str], columns: int | None) -> tuple[Figure, list[Axes], int]:
     """A square panel for each name, and how many pixels across one deserves."""
-    columns = columns or (2 if len(names) == 4 else min(len(names), 3))
-    rows, across = math.ceil(len(names) / columns), max(columns, 1.6)
-    height = 0.4 + rows * (style.PAGE_WIDTH / across + 0.15)
-    figure, grid = style.subplots(title, rows, columns, height, squeeze=False)
-    for ax, name in zip(grid.flat, names, strict=False):
-        ax.set_title(shorten(name, 104 // columns))
-    for spare in grid.flat[len(names) :]:
-        spare.remove()
-    return figure, list(grid.flat[: len(names)]), int(_PIXELS_ACROSS_PAGE / across)
+    columns = columns or columns_for(len(names))
+    across = max(columns, 1.6)
+    figure, axes = titled_grid(title, names, columns, style.PAGE_WIDTH / across + 0.15)
+    return figure, axes, int(_PIXELS_ACROSS_PAGE / across)
 
 
 def _category_colours(values: pd.Categorical, only: Sequence[str] | None) -> dict[str, str]:
@@ -133,7 +112,7 @@ def tissue_map(
         by_code = [colours.get(name, _BACKGROUND) for name in categories.categories]
         paint = (to_rgba_array([*by_code, _BACKGROUND]) * 255).astype(np.uint8)[categories.codes]
         has_others = not categories[shown].isin([*colours, *dots]).all()
-        _legend(figure, colours | dot_colours | ({"other": _BACKGROUND} if has_others else {}))
+        colour_key(figure, colours | dot_colours | ({"other": _BACKGROUND} if has_others else {}))
     for ax, name in zip(axes, images, strict=True):
         rows = rows_of[name]
         nearest, extent = _mosaic(points[rows], pixels)
@@ -151,10 +130,10 @@ def tissue_map(
     return figure
 
 
-def contact_map(panels: Mapping[str, AnnData], title: str, colour: str = "cell_type") -> Figure:
-    """Draw small patches of cells as dots, joined by their contacts: bold within one category."""
+def contact_map(panels: Mapping[str, AnnData], title: str) -> Figure:
+    """Draw small patches of cells as dots, joined by their contacts: bold within one type."""
     figure, axes, pixels = _grid(title, list(panels), None)
-    kinds = [labels.column(patch, colour) for patch in panels.values()]
+    kinds = [labels.column(patch, "cell_type") for patch in panels.values()]
     colours = _category_colours(pd.Categorical(np.concatenate(kinds)), None)
     for ax, patch, kind in zip(axes, panels.values(), kinds, strict=True):
         points = labels.positions(patch)[:, :2]
@@ -168,5 +147,5 @@ def contact_map(panels: Mapping[str, AnnData], title: str, colour: str = "cell_t
         ax.scatter(x, y, c=fill, s=min(40, 0.06 * pixels**2 / len(points)), linewidths=0)
         ax.invert_yaxis()
         style.scale_bar(ax, patch.uns.get("spatial_unit", "units"))
-    _legend(figure, colours)
+    colour_key(figure, colours)
     return figure

@@ -10,9 +10,9 @@ from math import comb
 import numpy as np
 import pandas as pd
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import require_distinct
-from cisi_helpers.sensing.coding import require_count
 
 MOST_CORRELATION = 0.8
 _MOST_PER_PROTEIN, _MOST_CHANNELS, _MOST_ATTEMPTS = 4, 100, 1000
@@ -21,6 +21,12 @@ _MOST_PER_PROTEIN, _MOST_CHANNELS, _MOST_ATTEMPTS = 4, 100, 1000
 def channel_names(n_channels: int) -> list[str]:
     """``CISI_1``, ``CISI_2`` and so on, as in the authors' files."""
     return [f"CISI_{number}" for number in range(1, n_channels + 1)]
+
+
+def direct_pairs(barcodes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The channels that hold one protein and all of it, and those proteins."""
+    present = barcodes > 0
+    return np.nonzero(present & (present.sum(axis=0) == 1) & (present.sum(axis=1)[:, None] == 1))
 
 
 def count_barcodes(n_channels: int, max_per_protein: int = 2) -> int:

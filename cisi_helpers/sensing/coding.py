@@ -1,11 +1,10 @@
 """Sparse coding: explain each signal by a few modules of a dictionary."""
 
-from numbers import Integral
-
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import select_columns
 from cisi_helpers.parallel import Progress, chunks, in_threads
@@ -101,12 +100,6 @@ class Coder:
             progress,
         )
         return out
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse a parameter that is not a whole number of at least ``least``."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def error_budgets(energies: np.ndarray, tolerance: float, n_blocks: int | None) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import match_names, require_distinct, select_columns
 from cisi_helpers.parallel import Progress, in_threads
@@ -17,7 +18,6 @@ from cisi_helpers.sensing.barcodes import (
     random_barcodes,
     require_possible,
 )
-from cisi_helpers.sensing.coding import require_count
 from cisi_helpers.sensing.learned import require_panel_size
 from cisi_helpers.sensing.learning.annealing import Search, Trial
 from cisi_helpers.sensing.learning.examples import unitless, variances
@@ -83,17 +83,15 @@ def design_barcodes(
     >>> barcodes["FOXP3"].tolist()
     [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0]
     """
-    require_count("The number of channels", n_channels)
     table = check_training(training).cells
     proteins = table.columns
-    require_panel_size(len(proteins), n_channels)
+    alone = _positions([uncompressed] if isinstance(uncompressed, str) else uncompressed, proteins)
+    require_room(len(proteins), len(alone), n_channels)
     if n_trials is None:
         n_trials = default_trials(n_channels, len(proteins))
     require_count("n_trials", n_trials)
-    alone = _positions([uncompressed] if isinstance(uncompressed, str) else uncompressed, proteins)
     free = np.setdiff1d(np.arange(len(proteins)), alone)
     n_shared = n_channels - len(alone)
-    _require_room(len(free), len(alone), n_channels)
     importance = _importance(weights, proteins)
     leaks = _leaks(crosstalk, n_channels)
     if n_channels == len(proteins):
@@ -141,10 +139,14 @@ def _positions(names: Iterable[Hashable], proteins: pd.Index) -> np.ndarray:
     return proteins.get_indexer(match_names(names, proteins, "the training cells"))
 
 
-def _require_room(n_free: int, n_alone: int, n_channels: int) -> None:
-    if n_channels > n_free + n_alone:
+def require_room(n_proteins: int, n_alone: int, n_channels: int) -> None:
+    """Refuse a number of channels that does not suit the proteins, ``n_alone`` uncompressed."""
+    require_count("The number of channels", n_channels)
+    require_panel_size(n_proteins, n_channels)
+    n_free = n_proteins - n_alone
+    if n_channels > n_proteins:
         raise InputError(
-            f"{n_free + n_alone} proteins need no more than {n_free + n_alone} channels, where "
+            f"{n_proteins} proteins need no more than {n_proteins} channels, where "
             f"each is measured directly. Ask for fewer than {n_channels}."
         )
     if not n_alone:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from sklearn.model_selection import GroupKFold
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError
 from cisi_helpers.parallel import Progress
-from cisi_helpers.sensing.coding import require_count
 from cisi_helpers.sensing.design import design_barcodes
+from cisi_helpers.sensing.effort import with_effort
 from cisi_helpers.sensing.learned import LearnedDecoder
 from cisi_helpers.sensing.measuring import Slide, costain
 from cisi_helpers.sensing.scores import protein_correlations
-from cisi_helpers.sensing.splitting import cell_groups, split_cells, subsample
+from cisi_helpers.sensing.splitting import group_folds, split_cells, subsample
 from cisi_helpers.sensing.validation import check_barcodes, check_training
 
 _MOST_CELLS = 60_000
@@ -122,9 +122,7 @@ def hold_out(
         split = split_cells(numbered, random_state=random_state)
         parts, by = [split.held_out.obs_names.to_numpy(int)], split.by
     else:
-        groups, by = cell_groups(cells)
-        splitter = GroupKFold(min(n_folds, groups.max() + 1))
-        parts = [rows for _, rows in splitter.split(positions, groups=groups)]
+        parts, by = group_folds(cells, n_folds)
     folds = []
     for rows in parts:
         training = table.iloc[np.delete(positions, rows)]
@@ -145,6 +143,7 @@ def accuracy_by_channels(
     slide: Slide | str = "clean",
     n_steps: int = 600,
     n_trials: int = 6000,
+    effort: float = 1.0,
     random_state: int | None = 0,
     progress: Progress = None,
     **design: Any,
@@ -161,7 +160,9 @@ def accuracy_by_channels(
     slide : Slide or str
         The simulated slide to score on.
     n_steps, n_trials : int
-        The effort of :class:`LearnedDecoder` and of :func:`design_barcodes`.
+        For :class:`LearnedDecoder` and :func:`design_barcodes`.
+    effort : float
+        A factor on both.
     random_state : int or None
     **design
         ``uncompressed`` and ``weights``, as for :func:`design_barcodes`.
@@ -171,6 +172,7 @@ def accuracy_by_channels(
     DataFrame
         Pearson's r, channel counts x proteins.
     """
+    n_steps, n_trials = with_effort(n_steps, effort), with_effort(n_trials, effort)
     counts, rows = sorted(set(channel_counts)), {}
     for count in counts:
         held_out = hold_out(

@@ -10,9 +10,9 @@ from anndata import AnnData
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.parallel import Progress, chunks, in_threads
-from cisi_helpers.sensing.coding import require_count
 from cisi_helpers.sensing.learning.examples import Simulator, Variation, prominence, unitless
 from cisi_helpers.sensing.learning.model import ORDINARY, Model, array_shapes
 from cisi_helpers.sensing.learning.product import BLOCK

@@ -10,6 +10,7 @@ from anndata import AnnData
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import name_key
 from cisi_helpers.parallel import Progress
+from cisi_helpers.sensing.barcodes import direct_pairs
 from cisi_helpers.sensing.fit_check import FitCheck
 from cisi_helpers.sensing.lasso_decoder import LassoDecoder
 from cisi_helpers.sensing.learned import LearnedDecoder
@@ -56,9 +57,10 @@ class Panel:
     @property
     def uncompressed(self) -> dict[str, str]:
         """The protein of each channel that holds one protein, and all of it."""
-        labelled = self.barcodes.to_numpy() > 0
-        alone = labelled & (labelled.sum(axis=0) == 1) & (labelled.sum(axis=1, keepdims=True) == 1)
-        return {self.barcodes.index[c]: self.barcodes.columns[p] for c, p in np.argwhere(alone)}
+        channels, proteins = direct_pairs(self.barcodes.to_numpy())
+        return dict(
+            zip(self.barcodes.index[channels], self.barcodes.columns[proteins], strict=True)
+        )
 
     def channel_columns(self, markers: pd.Index) -> list[str]:
         """Find each channel by its name, its metal or, if uncompressed, its protein."""

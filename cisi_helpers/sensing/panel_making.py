@@ -14,6 +14,7 @@ from cisi_helpers.names import name_key
 from cisi_helpers.parallel import Progress
 from cisi_helpers.sensing.calibration import fit_mixing, on_scale_of
 from cisi_helpers.sensing.design import default_trials, design_barcodes
+from cisi_helpers.sensing.effort import with_effort
 from cisi_helpers.sensing.evaluation import hold_out
 from cisi_helpers.sensing.learned import DEFAULT_STEPS, LearnedDecoder
 from cisi_helpers.sensing.metals import assign_metals, free_metals, with_crosstalk
@@ -31,12 +32,6 @@ def _stage(progress: Progress, start: int, stop: int) -> Progress:
     if progress is None:
         return None
     return lambda done, total: progress(start + (stop - start) * done // total, 100)
-
-
-def _scaled(count: int, effort: float) -> int:
-    if not 0 < effort <= 100:
-        raise InputError(f"The effort must be above 0 and at most 100, not {effort}.")
-    return max(1, round(count * effort))
 
 
 def _stored_sample(training: pd.DataFrame, random_state: int) -> pd.DataFrame:
@@ -78,7 +73,7 @@ def design_panel(
     effort
         A factor on the length of the search and of training. 0.1 is enough to try things out.
     """
-    n_steps = _scaled(DEFAULT_STEPS, effort)
+    n_steps = with_effort(DEFAULT_STEPS, effort)
     given = check_barcodes(channels) if isinstance(channels, pd.DataFrame) else None
     if given is not None and (list(uncompressed) or weights):
         raise InputError("Finished barcodes leave no choice of uncompressed markers or weights.")
@@ -94,7 +89,7 @@ def design_panel(
             channels,
             uncompressed=uncompressed,
             weights=weights,
-            n_trials=_scaled(default_trials(channels, training.shape[1]), effort),
+            n_trials=with_effort(default_trials(channels, training.shape[1]), effort),
             random_state=random_state,
             progress=_stage(progress, 0, 55),
         )
@@ -159,7 +154,7 @@ def calibrate_panel(
     effort
         A factor on the length of training.
     """
-    n_steps = _scaled(DEFAULT_STEPS, effort)
+    n_steps = with_effort(DEFAULT_STEPS, effort)
     split = split_cells(costained, max_cells=_MOST_CELLS, random_state=random_state)
     truth = _ground_truth(panel, split.training)
     fitted = fit_mixing(truth, panel.composites(split.training), panel.barcodes)

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.parallel import Progress, in_threads
 from cisi_helpers.sensing.barcodes import Candidates, draw_candidates
-from cisi_helpers.sensing.coding import Coder, error_budgets, require_count, squared_norms
+from cisi_helpers.sensing.coding import Coder, error_budgets, squared_norms
 from cisi_helpers.sensing.smaf import SMAF
 from cisi_helpers.sensing.validation import (
     MIN_CELLS,

@@ -8,9 +8,10 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError
 from cisi_helpers.parallel import Progress, chunks, in_threads
-from cisi_helpers.sensing.coding import Coder, error_budgets, require_count, squared_norms
+from cisi_helpers.sensing.coding import Coder, error_budgets, squared_norms
 from cisi_helpers.sensing.validation import Cells, check_cells, check_training
 
 _NMF_CELLS = 4000

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from sklearn.model_selection import GroupKFold
 
 from cisi_helpers.errors import InputError
 
@@ -52,6 +53,13 @@ def cell_groups(cells: AnnData, at_least: int = 2) -> tuple[np.ndarray, str]:
             if len(names) >= at_least and largest <= (1 - _SMALLEST_SIDE) * cells.n_obs:
                 return groups, f"{column}s"
     return np.arange(cells.n_obs), "cells"
+
+
+def group_folds(cells: AnnData, n_folds: int) -> tuple[list[np.ndarray], str]:
+    """The rows of up to ``n_folds`` even folds of whole :func:`cell_groups`, and what those are."""
+    groups, by = cell_groups(cells)
+    splitter = GroupKFold(min(n_folds, groups.max() + 1))
+    return [rows for _, rows in splitter.split(groups, groups=groups)], by
 
 
 def split_cells(

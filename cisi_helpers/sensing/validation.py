@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
+from cisi_helpers.checks import require_numbers
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import name_key, require_distinct, select_columns
 
@@ -43,16 +44,8 @@ def _refuse(frame: pd.DataFrame, culprits: ArrayLike, problem: str, fix: str) ->
 
 def _finite_numbers(frame: pd.DataFrame, where: str) -> pd.DataFrame:
     frame = frame.infer_objects()
-    is_text = [not pd.api.types.is_numeric_dtype(kind) for kind in frame.dtypes]
-    _refuse(frame, is_text, f"Columns of {where} are not numbers", "Leave them out.")
-    values = frame.to_numpy(np.float64, na_value=np.nan)
-    _refuse(
-        frame,
-        ~np.isfinite(values).all(axis=0),
-        f"There are missing (NaN) or infinite values in {where}",
-        "Fill them in or drop those rows; if they come from a logarithm, use the raw values.",
-    )
-    return pd.DataFrame(values, frame.index, frame.columns)
+    require_numbers(frame, where)
+    return pd.DataFrame(frame.to_numpy(np.float64), frame.index, frame.columns)
 
 
 def check_training(

@@ -7,9 +7,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from cisi_helpers.categories import UNLABELLED
 from cisi_helpers.errors import InputError, listing
 
-UNLABELLED = "unlabelled"
 MOST_TYPES = 1000
 
 
@@ -42,6 +42,12 @@ def cell_types(cells: AnnData) -> pd.Categorical:
         types = types.set_categories(list(dict.fromkeys([*types.categories, UNLABELLED])))
         types = types.fillna(UNLABELLED)
     return types
+
+
+def census(cells: AnnData) -> pd.Series:
+    """The number of cells of each type, commonest first."""
+    counts = pd.Series(cell_types(cells)).value_counts(sort=False)
+    return counts.sort_values(ascending=False, kind="stable")
 
 
 def _told_apart(labels: pd.Categorical, cells: AnnData, by: str) -> pd.Categorical:

@@ -9,6 +9,8 @@ import pytest
 from cisi_helpers.datasets import published_barcodes, simulate_imc_cells, training_cells
 from cisi_helpers.io import read_cells, read_panel, read_table, write_cells
 from cisi_helpers.sensing import costain, protein_correlations
+from cisi_helpers.sensing.learned import DEFAULT_STEPS
+from cisi_helpers.sensing.learning import training
 
 # Written once by the first release, from simulated cells. Never write it again.
 STORED = Path(__file__).parent / "panel_version_1"
@@ -115,6 +117,33 @@ def test_design(cisi, tmp_path, cells):
         pytest.approx(0.03),
     )
     assert panel.accuracy["clean"].mean() > 0.6
+
+
+def test_channel_counts_are_compared_with_the_given_effort(cisi, tmp_path, cells, monkeypatch):
+    steps, train = [], training.train
+    monkeypatch.setattr(training, "train", lambda *job: steps.append(job[2]) or train(*job))
+    write_cells(cells, tmp_path / "cells.h5ad")
+    options = "--channels", 4, "--compare", "6,4", "--effort", 0.02, "--out", tmp_path / "panel"
+    assert cisi("design", tmp_path / "cells.h5ad", *options).status == 0
+    assert max(steps) == 0.02 * DEFAULT_STEPS
+    sweep = read_table(tmp_path / "panel" / "accuracy_by_channels.csv").set_index("channels")
+    assert sweep.at[4, "mean r"] < sweep.at[6, "mean r"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--compare", "4,7"], "fewer than 7"),
+        (["--compare", "4", "--channels", 2], "at least 3 channels"),
+        (["--seed", 2**32], "--seed"),
+    ],
+)
+def test_design_refuses_before_it_searches(cisi, tmp_path, cells, monkeypatch, options, message):
+    monkeypatch.delattr("cisi_helpers.sensing.design.fit_surrogate")
+    write_cells(cells, tmp_path / "cells.h5ad")
+    outcome = cisi("design", tmp_path / "cells.h5ad", "--out", tmp_path / "panel", *options)
+    assert outcome.status > 0
+    assert message in outcome.output
 
 
 def test_the_published_panel_by_name(cisi, tmp_path, real_data, monkeypatch):

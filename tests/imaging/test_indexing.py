@@ -2,8 +2,7 @@ from itertools import combinations, groupby
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cisi_helpers.errors import InputError
 from cisi_helpers.imaging import Chemistry, cycle_schedule, design_tags, simulate_cycles

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cisi_helpers.errors import InputError
 from cisi_helpers.io import find_images
 from cisi_helpers.io.images.arrays import unpack
-from cisi_helpers.io.images.channels import distinct_names, read_panel
+from cisi_helpers.io.images.channels import distinct_names, read_channel_list
 from cisi_helpers.io.images.masks import index_masks, open_mask
 from cisi_helpers.names import name_key
 
@@ -183,7 +182,7 @@ def test_a_file_cut_short_is_never_read_as_a_smaller_image(layout, share, tmp_pa
 def test_names_from_a_file_beside_the_images(name, text, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", FLAT[:, 0], **GREY)
     (tmp_path / name).write_text(text, encoding="utf-8")
-    assert read_panel(tmp_path / name).names == only_image(tmp_path).channels == tuple(NAMES)
+    assert read_channel_list(tmp_path / name).names == only_image(tmp_path).channels == tuple(NAMES)
     assert "3 channels" in find_images(tmp_path, channels=NAMES[:2]).failed["a.tif"]
 
 

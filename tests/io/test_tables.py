@@ -3,8 +3,7 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cisi_helpers.errors import InputError
 from cisi_helpers.io import read_barcodes, read_table, write_table

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 
 from cisi_helpers.errors import InputError
 from cisi_helpers.sensing import draw_candidates, fewest_channels, random_barcodes

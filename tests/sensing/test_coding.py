@@ -2,8 +2,7 @@ import numba
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy.optimize import linprog, nnls
 from sklearn.linear_model import orthogonal_mp
 

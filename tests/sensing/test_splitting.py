@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from cisi_helpers.datasets import simulate_imc_cells
 from cisi_helpers.sensing import split_cells

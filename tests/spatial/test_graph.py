@@ -3,8 +3,7 @@ from itertools import combinations
 import anndata
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import sparse
 from scipy.spatial import Delaunay
 

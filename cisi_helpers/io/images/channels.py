@@ -1,5 +1,6 @@
 """Channel names from a list, a steinbock panel or an MCMICRO marker table."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -8,16 +9,18 @@ from pathlib import Path
 import pandas as pd
 
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.io.tables import read_table, reading
+from cisi_helpers.io.damage import reading
+from cisi_helpers.io.tables import read_table
 from cisi_helpers.names import name_key
 
 SIDECARS = ("panel.csv", "markers.csv", "channelnames.txt", "channel_names.txt", "channels.txt")
+IRIDIUM = re.compile(r"Ir\W?19[13]|19[13]\W?Ir", re.IGNORECASE)
 _NAME_COLUMNS = ("markername", "name", "marker", "channelname", "target", "channel")
 _NO = ("0", "0.0", "false", "no", "n")
 
 
 @dataclass(frozen=True)
-class Panel:
+class ChannelList:
     """The channels that are in the images, in order."""
 
     source: str
@@ -46,18 +49,18 @@ def find_file(folder: Path, names: Sequence[str]) -> Path | None:
     return next((present[name] for name in names if name in present), None)
 
 
-def read_panel(path: Path) -> Panel:
+def read_channel_list(path: Path) -> ChannelList:
     """Read a text file with a name on each line, or a table with a column of names."""
     if path.suffix.lower() == ".txt":
         with reading(path, "a UTF-8 list of channel names"):
             lines = path.read_text(encoding="utf-8-sig").splitlines()
-        return Panel(str(path), tuple(filter(None, map(str.strip, lines))))
+        return ChannelList(str(path), tuple(filter(None, map(str.strip, lines))))
     table = read_table(path, text=True).astype(object).fillna("")
     header = list(table.columns)
     table = table.rename(columns=name_key)
     columns = [column for column in _NAME_COLUMNS if column in table]
     if not columns and len(header) == 1:
-        return Panel(str(path), (*header, *table.iloc[:, 0]))
+        return ChannelList(str(path), (*header, *table.iloc[:, 0]))
     if not columns:
         raise InputError(f"{path} needs a column called 'name'. It has {listing(header)}.")
     if "keep" in table:
@@ -68,4 +71,6 @@ def read_panel(path: Path) -> Panel:
     groups = table.get("deepcell", table.get("cellpose", pd.Series("", table.index)))
     groups = pd.to_numeric(groups.str.replace(",", "."), errors="coerce")
     nuclei, membrane = (tuple(unique[groups == group]) for group in (1, 2))
-    return Panel(str(path), tuple(names), tuple(metals) if metals.all() else (), nuclei, membrane)
+    return ChannelList(
+        str(path), tuple(names), tuple(metals) if metals.all() else (), nuclei, membrane
+    )

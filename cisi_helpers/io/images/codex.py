@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from cisi_helpers.errors import InputError, listing
+from cisi_helpers.io.damage import reading
 from cisi_helpers.io.images.base import Acquisition, Window
-from cisi_helpers.io.images.channels import Panel, find_file
+from cisi_helpers.io.images.channels import ChannelList, find_file
 from cisi_helpers.io.images.tiff import open_tiff
 from cisi_helpers.io.images.tiff_pixels import read_series
-from cisi_helpers.io.tables import read_table, reading
+from cisi_helpers.io.tables import read_table
 from cisi_helpers.names import name_key
 
 _FOLDER = re.compile(r"cyc(?:le)?_?(\d+)(?:_reg(?:ion)?_?(\d+))?(?:_.*)?", re.IGNORECASE)
@@ -84,11 +85,11 @@ def read_experiment(folder: Path) -> dict[str, Any]:
     return entries
 
 
-def stated_panel(experiment: dict[str, Any]) -> Panel | None:
+def stated_channels(experiment: dict[str, Any]) -> ChannelList | None:
     """The marker names in ``experiment.json``."""
     names = experiment.get("channelNames")
     names = names.get("channelNamesArray") if isinstance(names, dict) else names
-    return Panel("experiment.json", tuple(map(str, names))) if names else None
+    return ChannelList("experiment.json", tuple(map(str, names))) if names else None
 
 
 def _number(experiment: dict[str, Any], *keys: str) -> float | None:

@@ -1,6 +1,5 @@
 """Find the images in a file or folder, and name their channels."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,14 +10,20 @@ from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import PathLike
 from cisi_helpers.io.images import codex
 from cisi_helpers.io.images.base import Acquisition
-from cisi_helpers.io.images.channels import SIDECARS, Panel, distinct_names, find_file, read_panel
+from cisi_helpers.io.images.channels import (
+    IRIDIUM,
+    SIDECARS,
+    ChannelList,
+    distinct_names,
+    find_file,
+    read_channel_list,
+)
 from cisi_helpers.io.images.masks import masked_names
 from cisi_helpers.io.images.mcd import McdImage, mcd_images
 from cisi_helpers.io.images.tiff import TIFF_SUFFIX, tiff_images
 from cisi_helpers.io.tables import read_table
 from cisi_helpers.names import match_names
 
-_IRIDIUM = re.compile(r"Ir\W?19[13]|19[13]\W?Ir", re.IGNORECASE)
 Described = TypeVar("Described", bound=Acquisition)
 
 
@@ -98,10 +103,10 @@ def find_images(
     project = folder.parent if folder.name in ("img", "raw") else folder
     study, panel = Study(), None
     if channels is not None and not isinstance(channels, str | Path):
-        panel = Panel("--channels", tuple(channels))
+        panel = ChannelList("--channels", tuple(channels))
     elif source := channels or find_file(folder, SIDECARS) or find_file(project, SIDECARS[:1]):
         study.inputs.append(Path(source).expanduser())
-        panel = read_panel(study.inputs[0])
+        panel = read_channel_list(study.inputs[0])
 
     if path.is_dir() and (regions := codex.cycle_folders(path)):
         _add_codex(study, path, regions, panel, codex.Stage(grid, overlap, tile_order))
@@ -151,7 +156,7 @@ def _project_files(study: Study, project: Path) -> list[Path]:
 
 
 def _add_file(
-    study: Study, file: Path, axes: str | None, panel: Panel | None, insist: bool
+    study: Study, file: Path, axes: str | None, panel: ChannelList | None, insist: bool
 ) -> None:
     study.inputs.append(file)
     with study.attempt(file.name):
@@ -165,13 +170,11 @@ def _add_file(
         for image in tiff_images(file, axes, len(panel.names) if panel else 0):
             filtered = file.parent.name == "img" and panel is not None and bool(panel.metals)
             stains = (*image.channels, *(panel.names + panel.metals if panel else ()))
-            image = replace(
-                image, raw_ion_counts=any(map(_IRIDIUM.search, stains)) and not filtered
-            )
+            image = replace(image, raw_ion_counts=any(map(IRIDIUM.search, stains)) and not filtered)
             study.images.append(_named(image, panel if insist or not any(image.channels) else None))
 
 
-def _named(image: Described, panel: Panel | None) -> Described:
+def _named(image: Described, panel: ChannelList | None) -> Described:
     if panel is None:
         return replace(image, channels=distinct_names(image.channels))
     if len(panel.names) != len(image.channels):
@@ -182,7 +185,7 @@ def _named(image: Described, panel: Panel | None) -> Described:
     return replace(image, channels=names, nuclei=panel.nuclei, membrane=panel.membrane)
 
 
-def _named_by_metal(image: McdImage, panel: Panel | None, insist: bool) -> McdImage:
+def _named_by_metal(image: McdImage, panel: ChannelList | None, insist: bool) -> McdImage:
     if panel is None or not panel.metals or panel.metals[0].isdigit():
         return _named(image, panel if insist else None)
     metals = match_names(panel.metals, image.metals, f"its metals, though {panel.source} has them")
@@ -196,7 +199,7 @@ def _add_codex(
     study: Study,
     folder: Path,
     regions: dict[int, dict[int, Path]],
-    panel: Panel | None,
+    panel: ChannelList | None,
     stage: codex.Stage,
 ) -> None:
     experiment = codex.read_experiment(folder)
@@ -204,7 +207,7 @@ def _add_codex(
         study.inputs += cycles.values()
         with study.attempt(name := f"reg{number:03}"):
             region = codex.codex_region(name, dict(sorted(cycles.items())), experiment, stage)
-            study.images.append(_named(region, panel or codex.stated_panel(experiment)))
+            study.images.append(_named(region, panel or codex.stated_channels(experiment)))
 
 
 def _apply_project_scale(study: Study, project: Path) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cisi_helpers.sensing.barcodes import direct_pairs
 from cisi_helpers.sensing.learning import network
 from cisi_helpers.sensing.learning.examples import Examples, Variation
 
@@ -33,9 +34,7 @@ class Model:
         self.arrays = arrays
         mixing = barcodes * arrays["protein_scales"] / arrays["channel_scales"][:, None]
         self.mixing = np.ascontiguousarray(mixing, np.float32)
-        present = barcodes > 0
-        alone = present & (present.sum(axis=0) == 1) & (present.sum(axis=1, keepdims=True) == 1)
-        self.direct_channels, self.direct_proteins = np.nonzero(alone)
+        self.direct_channels, self.direct_proteins = direct_pairs(barcodes)
 
     def _decode(self, state: np.ndarray, channels: np.ndarray) -> np.ndarray:
         decoded = network.estimate(np, self.arrays, state, channels, self.mixing)

@@ -11,8 +11,8 @@ from scipy import ndimage, special
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.parallel import Progress
 from cisi_helpers.spatial.regions.architectures import ARCHITECTURES, Architecture
-from cisi_helpers.spatial.regions.baseline import PatchClassifier
 from cisi_helpers.spatial.regions.maps import TissueMap
+from cisi_helpers.spatial.regions.patch_classifier import PatchClassifier
 from cisi_helpers.spatial.regions.patches import PatchSampler, cut_square
 from cisi_helpers.spatial.regions.starting import as_cell_counters, starting_weights
 

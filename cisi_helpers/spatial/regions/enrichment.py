@@ -7,11 +7,11 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 from scipy import special
-from scipy.spatial import KDTree
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import match_names
 from cisi_helpers.spatial import labels
+from cisi_helpers.spatial.nearness import quick_tree
 from cisi_helpers.spatial.regions.classifier import RegionNetwork
 from cisi_helpers.spatial.regions.maps import TissueMap
 from cisi_helpers.spatial.regions.painting import cell_spacing
@@ -115,7 +115,7 @@ def _neighbours(cells: AnnData, chosen: np.ndarray, radius: float) -> np.ndarray
     points, found = labels.positions(cells), []
     for _, rows in labels.groups(labels.images(cells)):
         if len(centres := rows[np.isin(rows, chosen)]):
-            tree = KDTree(points[rows], balanced_tree=False, compact_nodes=False)
+            tree = quick_tree(points[rows])
             for centre in centres:
                 near = rows[tree.query_ball_point(points[centre], radius)]
                 found.append(near[near != centre])

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy.spatial import KDTree
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import match_names, require_distinct
 from cisi_helpers.spatial import labels
+from cisi_helpers.spatial.nearness import quick_tree, typical_reach
 from cisi_helpers.spatial.regions.maps import PAPER_QUANTILES, TissueMap, map_shape, to_levels
 
 _NEIGHBOURS = 6
@@ -22,9 +22,7 @@ def cell_spacing(cells: AnnData) -> float:
     points, spacings = labels.positions(cells)[:, :2], []
     for _, rows in labels.groups(labels.images(cells)):
         if len(rows) > _NEIGHBOURS:
-            tree = KDTree(points[rows], balanced_tree=False, compact_nodes=False)
-            radii = tree.query(points[rows[:: len(rows) // 500 + 1]], k=[_NEIGHBOURS + 1])[0]
-            spacings.append(np.median(radii) * np.sqrt(np.pi / _NEIGHBOURS))
+            spacings.append(typical_reach(points[rows], _NEIGHBOURS) * np.sqrt(np.pi / _NEIGHBOURS))
     if not any(spacings):
         raise InputError(f"No image has more than {_NEIGHBOURS} cells at different positions.")
     return float(np.median(spacings))
@@ -106,7 +104,7 @@ def maps_from_cells(
         extent = np.ptp(points[rows], axis=0) + 1.5 * pixel_size
         shape = map_shape(extent, pixel_size, len(channels), image)
         centres = corner + (np.moveaxis(np.indices(shape)[::-1], 0, -1) + 0.5) * pixel_size
-        tree = KDTree(points[rows], balanced_tree=False, compact_nodes=False)
+        tree = quick_tree(points[rows])
         nearest = tree.query(centres, distance_upper_bound=max(_REACH * spacing, pixel_size))[1]
         if types is None:
             per_cell = _marker_levels(cells[rows].to_df(), image, cuts)

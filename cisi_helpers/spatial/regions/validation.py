@@ -8,8 +8,8 @@ import pandas as pd
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.spatial.regions.baseline import PatchClassifier
 from cisi_helpers.spatial.regions.maps import TissueMap
+from cisi_helpers.spatial.regions.patch_classifier import PatchClassifier
 
 
 def _require_animals(maps: Sequence[TissueMap]) -> None:

@@ -1,0 +1,31 @@
+"""Checks of parameters and tables that several parts of the package share."""
+
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+
+from cisi_helpers.errors import InputError, listing
+
+
+def require_count(name: str, value: object) -> None:
+    """Refuse a parameter that is not a whole number of at least 1."""
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def require_numbers(table: pd.DataFrame, where: str) -> None:
+    """Refuse columns that hold text, or missing or infinite values."""
+    if text := [
+        name for name, column in table.items() if not pd.api.types.is_numeric_dtype(column)
+    ]:
+        raise InputError(f"Columns of {where} are not numbers: {listing(text)}. Leave them out.")
+    if broken := [
+        name
+        for name, column in table.items()
+        if not np.isfinite(column.to_numpy(float, na_value=np.nan)).all()
+    ]:
+        raise InputError(
+            f"There are missing (NaN) or infinite values in {where}: {listing(broken)}. Leave out "
+            "those rows or columns; if the values come from a logarithm, use the raw ones."
+        )

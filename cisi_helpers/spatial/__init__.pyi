@@ -1,0 +1,41 @@
+from .conditions import (
+    Comparison as Comparison,
+    compare_abundance as compare_abundance,
+    compare_conditions as compare_conditions,
+)
+from .contacts import (
+    contact_groups as contact_groups,
+    interactions as interactions,
+    pair_matrix as pair_matrix,
+)
+from .graph import contact_graph as contact_graph
+from .niche_markers import markers_by_niche as markers_by_niche, niche_effects as niche_effects
+from .niches import (
+    find_niches as find_niches,
+    infer_compartments as infer_compartments,
+    niche_compartments as niche_compartments,
+    trace_compartments as trace_compartments,
+)
+from .probes import (
+    cells_around as cells_around,
+    shuffle_types as shuffle_types,
+    tiles as tiles,
+    touching as touching,
+)
+from .regions.baseline import MeanBaseline as MeanBaseline
+from .regions.classifier import RegionNetwork as RegionNetwork
+from .regions.enrichment import (
+    cell_scores as cell_scores,
+    neighbourhood_test as neighbourhood_test,
+    region_enrichment as region_enrichment,
+)
+from .regions.maps import TissueMap as TissueMap, map_from_stack as map_from_stack
+from .regions.painting import maps_from_cells as maps_from_cells
+from .regions.validation import (
+    classify_patches as classify_patches,
+    held_out_scores as held_out_scores,
+    split_animals as split_animals,
+)
+from .replicates import images_by_condition as images_by_condition
+from .significance import benjamini_hochberg as benjamini_hochberg
+from .staging import stage_spleens as stage_spleens
