@@ -1,13 +1,16 @@
 """Labels, such as cell types and conditions, as people and spreadsheets write them."""
 
+import unicodedata
+
 import pandas as pd
 
 UNLABELLED = "unlabelled"
 
 
 def label_text(value: object) -> str:
-    """A value as text, in which the number 3.0 is "3"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    """A value as text, in which the number 3.0 is "3" and an accent has one encoding."""
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return unicodedata.normalize("NFC", text)
 
 
 def as_labels(column: pd.Series) -> pd.Series:

@@ -1,6 +1,7 @@
 """Match markers, channels and columns by name, however they were typed."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -16,7 +17,7 @@ def name_key(name: object) -> str:
 
     A separator between two digits counts, because ``CD3.1`` is not ``CD31``.
     """
-    text = str(name).strip().casefold()
+    text = unicodedata.normalize("NFC", str(name)).strip().casefold()
 
     def between_digits(gap: re.Match[str]) -> str:
         return "_" * (text[gap.start() - 1 : gap.start()].isdigit() and text[gap.end()].isdigit())

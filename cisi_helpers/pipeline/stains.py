@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.images.base import Acquisition
-from cisi_helpers.io.images.channels import IRIDIUM
+from cisi_helpers.io.images.channels import DNA, HISTONE, NUCLEAR_DYE
 from cisi_helpers.io.images.codex import CodexRegion
 from cisi_helpers.names import match_names, name_key
 from cisi_helpers.pipeline.settings import Settings
 
-_DNA = re.compile(rf"{IRIDIUM.pattern}|iridium|(^|[\W_])dna[\W_]?\d*($|[(_])", re.I)
-_NUCLEAR_DYE = re.compile(r"dapi|hoechst|hochst|draq|syto|dsdna|^nucle(i|us|ar)(?![a-z])", re.I)
-_HISTONE = re.compile(r"histone[\W_]?h3|^hh3$", re.I)
 _MEMBRANE = re.compile(r"membrane|na.?k.?atpase|^wga|icsk", re.I)
 _LEUKOCYTE_MEMBRANE = re.compile(r"(^|[\W_])cd45($|[\W_])(?!r)", re.I)
 _BLANK = re.compile(r"blank(?![a-z]{2})", re.I)
@@ -40,9 +37,9 @@ def choose_stains(image: Acquisition, settings: Settings) -> Stains:
         return [_place(str(name), image) for name in names]
 
     # Counts from two iridium isotopes add up. A dye that is imaged in every cycle is needed once.
-    dna = called(_DNA)[: 2 if image.raw_ion_counts else 1]
+    dna = called(DNA)[: 2 if image.raw_ion_counts else 1]
     only = [0] if len(image.channels) == 1 else []
-    guess = called(_NUCLEAR_DYE)[:1] or dna or called(_HISTONE)[:1] or only
+    guess = called(NUCLEAR_DYE)[:1] or dna or called(HISTONE)[:1] or only
     if not (nuclei := pick(settings.nuclei, image.nuclei, guess)):
         raise InputError(
             f"No channel is named like a nuclear stain: {listing(image.channels, 60)}. "
@@ -73,7 +70,7 @@ def channel_roles(image: Acquisition) -> Roles:
         return Roles(list(range(len(image.channels))), [], [])
     used = {place: name for place, name in enumerate(image.channels) if not _EMPTY.match(name)}
     blanks = [place for place, name in used.items() if _BLANK.match(name)]
-    nuclear = [place for place, name in used.items() if _NUCLEAR_DYE.search(name)]
+    nuclear = [place for place, name in used.items() if NUCLEAR_DYE.search(name)]
     repeats = [place for place in nuclear[1:] if (place - nuclear[0]) % image.per_cycle == 0]
     return Roles([place for place in used if place not in blanks + repeats], blanks, repeats)
 
@@ -91,6 +88,6 @@ def reference_channel(region: CodexRegion, settings: Settings) -> int:
         names = region.channels[dye :: region.per_cycle]
         if any(_BLANK.match(name) or _EMPTY.match(name) for name in names):
             return len(names) + 1
-        return len({"" if _NUCLEAR_DYE.search(n) else re.sub(r"_\d+$", "", n) for n in names})
+        return len({"" if NUCLEAR_DYE.search(n) else re.sub(r"_\d+$", "", n) for n in names})
 
     return min(range(region.per_cycle), key=n_stains)

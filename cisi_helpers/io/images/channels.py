@@ -1,4 +1,4 @@
-"""Channel names from a list, a steinbock panel or an MCMICRO marker table."""
+"""Channel names: from a list, a steinbock panel or an MCMICRO table, and those of nuclei."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,9 @@ from cisi_helpers.names import name_key
 
 SIDECARS = ("panel.csv", "markers.csv", "channelnames.txt", "channel_names.txt", "channels.txt")
 IRIDIUM = re.compile(r"Ir\W?19[13]|19[13]\W?Ir", re.IGNORECASE)
+DNA = re.compile(rf"{IRIDIUM.pattern}|iridium|(^|[\W_])dna[\W_]?\d*($|[(_])", re.I)
+NUCLEAR_DYE = re.compile(r"dapi|hoechst|hochst|draq|syto|dsdna|^nucle(i|us|ar)(?![a-z])", re.I)
+HISTONE = re.compile(r"histone[\W_]?h3|^hh3$", re.I)
 _NAME_COLUMNS = ("markername", "name", "marker", "channelname", "target", "channel")
 _NO = ("0", "0.0", "false", "no", "n")
 

@@ -18,6 +18,7 @@ from cisi_helpers.io.images.channels import (
     find_file,
     read_channel_list,
 )
+from cisi_helpers.io.images.marker_files import marker_image
 from cisi_helpers.io.images.masks import masked_names
 from cisi_helpers.io.images.mcd import McdImage, mcd_images
 from cisi_helpers.io.images.tiff import TIFF_SUFFIX, tiff_images
@@ -77,7 +78,8 @@ def find_images(
     Parameters
     ----------
     path
-        A TIFF or ``.mcd`` file, a folder of them, a steinbock project or a CODEX experiment.
+        A TIFF or ``.mcd`` file, a folder of them, a steinbock project or a CODEX experiment. A
+        folder with a TIFF for each marker is one image, and its parent may hold many.
     channels
         The channel names in order, or a file of them. By default they come from the images, or
         else from a ``panel.csv``, ``markers.csv`` or ``channelNames.txt`` beside them.
@@ -110,7 +112,7 @@ def find_images(
 
     if path.is_dir() and (regions := codex.cycle_folders(path)):
         _add_codex(study, path, regions, panel, codex.Stage(grid, overlap, tile_order))
-    else:
+    elif not (path.is_dir() and channels is None and _add_marker_folders(study, path, axes)):
         files = _image_files(study, path) if path.is_dir() else [path]
         if not files:
             files = _project_files(study, path)
@@ -143,13 +145,35 @@ def _image_files(study: Study, folder: Path) -> list[Path]:
     return [file for file in files if file not in masks]
 
 
+def _add_marker_folders(study: Study, path: Path, axes: str | None) -> bool:
+    """Add the folder, or else its subfolders, if they hold a TIFF per marker. Say if any did."""
+    folders = [path]
+    if not _image_files(Study(), path) and not any((path / n).is_dir() for n in ("img", "raw")):
+        folders = [found for found in sorted(path.glob("[!.]*")) if found.is_dir()]
+    passed_over = []
+    for folder in folders:
+        files = _image_files(Study(), folder)
+        with study.attempt(folder.name):
+            if image := marker_image(folder, files, axes):
+                study.images.append(image)
+                study.inputs += files
+            elif files and "mask" not in folder.name.casefold():
+                passed_over.append(folder.name)
+    if not (study.images or study.failed):
+        return False
+    study.notes.append("Each TIFF was taken as one marker, and its folder as the image.")
+    if passed_over:
+        study.notes.append(f"These folders hold no TIFF per marker: {listing(passed_over)}.")
+    return True
+
+
 def _project_files(study: Study, project: Path) -> list[Path]:
     files = _image_files(study, project / "img")
     files = files or sorted((project / "raw").glob("**/[!.]*.mcd"))
     if not files:
         raise InputError(
-            f"{project} holds no TIFF or .mcd files, no CODEX cycle folders such as "
-            "cyc001_reg001, and no steinbock folder img or raw with images."
+            f"{project} holds no TIFF or .mcd files, no folders with a TIFF per marker, no CODEX "
+            "cycle folders such as cyc001_reg001, and no steinbock folder img or raw with images."
         )
     study.mask_folders = [found for found in sorted(project.glob("masks*")) if found.is_dir()]
     return files

@@ -1,0 +1,17 @@
+import unicodedata
+
+import pandas as pd
+
+from cisi_helpers.categories import as_labels, clean_labels
+from cisi_helpers.names import match_names
+
+
+def test_an_accent_is_the_same_letter_however_it_is_encoded():
+    composed, decomposed = (unicodedata.normalize(form, "Müller") for form in ("NFC", "NFD"))
+    assert as_labels(pd.Series([composed, decomposed])).tolist() == [composed, composed]
+    assert match_names([composed], [decomposed], "the files") == [decomposed]
+
+
+def test_typed_labels_take_their_first_spelling():
+    typed = pd.Series(["B cell ", "b  Cell", 3.0, "3", " "])
+    assert clean_labels(typed, unify=True).fillna("").tolist() == ["B cell", "B cell", "3", "3", ""]
