@@ -19,8 +19,8 @@ def command(
     images: Annotated[
         Path,
         typer.Argument(
-            help="A TIFF or .mcd file, a folder of them, folders with a TIFF per marker, a steinbock "
-            "project or a CODEX experiment."
+            help="A TIFF or .mcd file, a folder of them, folders with a TIFF per marker, a "
+            "steinbock project or a CODEX experiment."
         ),
     ],
     out: Annotated[
