@@ -22,6 +22,7 @@ sphinx:
   config:
     html_static_path: [book/_static]
     html_css_files: [cisi.css]
+    html_js_files: [cisi.js]
     html_context: {default_mode: light}  # figures are drawn on white
     myst_heading_anchors: 3
     autodoc_member_order: bysource

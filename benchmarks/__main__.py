@@ -30,7 +30,7 @@ def describe_machine() -> str:
     )
 
 
-def write_section(topic: str) -> None:
+def write_section(topic: str, machine: str) -> None:
     module = import_module(f"benchmarks.{topic}")
     title, _, method = str(module.__doc__).partition("\n")
     headings = getattr(module, "HEADINGS", ("Figure", "Ours", "Peer"))
@@ -39,6 +39,8 @@ def write_section(topic: str) -> None:
     for row in module.measure():
         lines.append(f"| {row.what} | {row.ours} | {row.peer} |")
         print(lines[-1], flush=True)
+    if machine != (SECTIONS / "machine.md").read_text(encoding="utf-8").strip():
+        lines += ["", machine]
     write(topic, "\n".join(lines))
 
 
@@ -46,6 +48,7 @@ if __name__ == "__main__":
     chosen = sys.argv[1:] or TOPICS
     if unknown := set(chosen) - set(TOPICS):
         sys.exit(f"Unknown topic {', '.join(unknown)}. Choose from {', '.join(TOPICS)}.")
-    write("machine", describe_machine())
+    if chosen == TOPICS:  # a partial run must not speak for the other sections
+        write("machine", describe_machine())
     for name in chosen:
-        write_section(name)
+        write_section(name, describe_machine())

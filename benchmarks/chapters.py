@@ -11,8 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.commands import cost
-from benchmarks.measuring import Row
+from benchmarks.measuring import Row, cost
 from cisi_helpers.cli.runner.execution import default_parameters
 from cisi_helpers.cli.runner.sources import chapter_paths, read_chapter, title_of
 from cisi_helpers.datasets import simulate_imc_cells

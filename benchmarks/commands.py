@@ -5,7 +5,6 @@ its routines have been compiled. The cells are simulated, have 16 markers, and a
 written to h5ad. `cisi cells` stands with the image steps above.
 """
 
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,19 +13,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from benchmarks.measuring import Row, run_measured
+from benchmarks.measuring import CISI, Row, cost, run_measured
 from cisi_helpers.datasets import simulate_imc_cells
 from cisi_helpers.io import write_cells
 from cisi_helpers.io.panels import read_panel
 from cisi_helpers.sensing import costain
 
 HEADINGS = ("Command", "20,000 cells", "200,000 cells")
-CISI = Path(sys.executable).with_name("cisi")
-
-
-def cost(*command: object) -> str:
-    elapsed, peak = run_measured(command)
-    return f"{elapsed:.1f} s, {peak / 1e6:,.0f} MB"
 
 
 def _costs(n_cells: int, folder: Path) -> dict[str, str]:

@@ -9,7 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+CISI = Path(sys.executable).with_name("cisi")
 # A small process in between, because a child inherits its parent's peak.
 _REPORT_PEAK = """
 import resource, subprocess, sys
@@ -61,3 +63,9 @@ def run_measured(command: Sequence[object]) -> tuple[float, int]:
         raise RuntimeError(run.stderr)
     unit = 1 if sys.platform == "darwin" else 1024
     return time.perf_counter() - start, int(run.stdout.split()[-1]) * unit
+
+
+def cost(*command: object) -> str:
+    """A program's time and peak memory, as text."""
+    elapsed, peak = run_measured(command)
+    return f"{elapsed:.1f} s, {peak / 1e6:,.0f} MB"

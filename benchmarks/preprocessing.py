@@ -7,7 +7,6 @@ included, on simulated tissue.
 """
 
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,7 +20,7 @@ from scipy import ndimage
 from skimage.registration import phase_cross_correlation
 from skimage.restoration import richardson_lucy
 
-from benchmarks.measuring import Row, race, run_measured
+from benchmarks.measuring import CISI, Row, race, run_measured
 from cisi_helpers import imaging
 from cisi_helpers.datasets import simulate_acquisition, simulate_tissue, write_codex_folder
 from cisi_helpers.datasets.codex_tile import annotated_tile
@@ -104,7 +103,7 @@ def deconvolution() -> Iterator[Row]:
 
 def run_command(what: str, images: Path) -> Row:
     out = images.with_suffix(".h5ad")
-    command = [Path(sys.executable).with_name("cisi"), "cells", images, "--out", out]
+    command = [CISI, "cells", images, "--out", out]
     (elapsed, peak), n_cells = run_measured(command), anndata.read_h5ad(out).n_obs
     size = sum(path.stat().st_size for path in images.rglob("*.tif"))
     return Row(

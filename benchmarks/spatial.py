@@ -2,9 +2,10 @@
 
 On the four measured spleens (320,766 cells). Both programs build a Delaunay graph for each spleen
 and shuffle labels within it, and both are timed after a first small call. squidpy runs as one job,
-its default. Shuffled labels are averaged over 10 shuffles of BALBc-1, with the worst in brackets.
-The large tables are copies of the four spleens with their 29 markers; memory is the whole
-process's.
+since its parallel settings failed or were no faster here. Measure this topic with Python 3.13: the
+last squidpy for 3.11 is several times slower. Shuffled labels are averaged over 10 shuffles of
+BALBc-1, with the worst in brackets. The large tables are copies of the four spleens with their 29
+markers; memory is the whole process's.
 """
 
 import io
@@ -93,7 +94,7 @@ def against_squidpy(cells: AnnData) -> Iterator[Row]:
 
     spleens = [cells[rows].copy() for _, rows in labels.groups(labels.images(cells))]
     theirs(spleens[0][:500].copy())
-    peer = seconds(lambda: list(map(theirs, spleens)), 1)
+    peer = seconds(lambda: list(map(theirs, spleens)), 2)
     other = sparse.block_diag([spleen.obsp["spatial_connectivities"] for spleen in spleens])
     name = f"squidpy {version('squidpy')} with 1,000 permutations"
     for test, options in {

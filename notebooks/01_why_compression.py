@@ -88,13 +88,14 @@ chapter.show(figure, toy_composites, decimals=1)
 # that do occur together, and a cell is a sum of a few of them, $x = Uw$. Among all weights that
 # explain the channels to within an error budget $\varepsilon$, we take those with the least sum:
 #
-# $$\min_{w \ge 0} \sum_j w_j \quad \text{such that} \quad \lVert y - AUw \rVert^2 \le \varepsilon,
-# \qquad \hat x = Uw.$$
+# $$\min_{w \ge 0} \sum_j w_j \quad \text{such that} \quad
+# \lVert y - AUw \rVert^2 \le \varepsilon.$$
 #
-# This is a form of the **lasso**. One module that explains everything costs less than several
-# that explain a part each, so most weights come out as exactly zero. `sparse_code` solves it by
-# letting modules in and out one at a time until the budget is met (Efron et al. 2004). Compare it
-# with least squares, which picks the answer with the smallest sum of *squares*.
+# The decoded cell is then $\hat x = Uw$. This is a form of the **lasso**. One module that explains
+# everything costs less than several that explain a part each, so most weights come out as exactly
+# zero. `sparse_code` solves it by letting modules in and out one at a time until the budget is met
+# (Efron et al. 2004). Compare it with least squares, which picks the answer with the smallest sum
+# of *squares*.
 
 # %%
 least_squares = toy_composites @ np.linalg.pinv(toy_barcodes).T

@@ -258,7 +258,6 @@ likeness = None
 if cells.uns["data"] == "cisi-imc":
     likeness = dictionary_similarity(smaf.dictionary_, published_dictionary().T)
 
-# %%
 chapter.compare(
     chapter.Claim(
         "CISI-IMC Suppl. Fig. 1a",

@@ -33,8 +33,8 @@ from cisi_helpers.sensing import (
     LearnedDecoder,
     Slide,
     compress,
-    costain,
     decoding_scores,
+    mean_r_on_slide,
     protein_correlations,
 )
 
@@ -190,16 +190,11 @@ chapter.say(
 # One staining run is one draw of the faults. Here the same cells go onto seven kinds of virtual
 # slide, three runs each. Neither decoder is told which.
 
-
 # %%
-def mean_r(decoder, kind):
-    runs = [costain(truth, barcodes, kind, random_state=run) for run in range(3)]
-    return np.mean([protein_correlations(x, decoder.predict(y)).mean() for x, y in runs])
-
-
 decoders = {"lasso": lasso, "learned": learned}
-by_slide = pd.DataFrame({name: {kind: mean_r(decoder, kind) for kind in SLIDES}
-                         for name, decoder in decoders.items()})  # fmt: skip
+by_slide = pd.DataFrame(index=list(SLIDES))
+for name, decoder in decoders.items():
+    by_slide[name] = [mean_r_on_slide(decoder, truth, barcodes, kind) for kind in SLIDES]
 title = "Decoding error on seven simulated slides"
 figure = bars(1 - by_slide, title, label="Error (1 − mean r)", horizontal=True, colours=colours)
 chapter.show(figure, 1 - by_slide)
@@ -249,8 +244,9 @@ chapter.compare(
 
 # %% tags=["solution"]
 errors = pd.Index([0, 0.1, 0.2, 0.4, 0.6], name="conjugate error")
-cost = pd.Series([mean_r(lasso, Slide(True, error)) for error in errors], errors, name="mean r")
-chapter.table(cost)
+slides = [Slide(shot_noise=True, conjugate_error=error) for error in errors]
+cost = pd.Series([mean_r_on_slide(lasso, truth, barcodes, each) for each in slides], errors)
+chapter.table(cost.rename("mean r"))
 chapter.say(
     f"An error of 0.1 costs {cost[0] - cost[0.1]:z.2f} in mean r, and one of 0.4 costs "
     f"{cost[0] - cost[0.4]:z.2f}. The lasso tells proteins apart by the ratios between their "

@@ -2,6 +2,7 @@
 # jupyter:
 #   cisi:
 #     quick: {max_cells: 1500, n_steps: 50, n_trees: 10}
+#     looseness: 3
 # ---
 
 # %% [markdown]

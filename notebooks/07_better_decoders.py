@@ -34,6 +34,7 @@ from cisi_helpers.sensing import (
     costain,
     design_barcodes,
     fewest_channels,
+    mean_r_on_slide,
     protein_correlations,
     split_cells,
 )
@@ -104,10 +105,13 @@ title = (
     f"Same barcodes, new decoder: mean r {r['lasso'].mean():.2f} becomes {r['learned'].mean():.2f}"
 )
 chapter.show(bars(1 - r, title, label="Error (1 − r)", colours=colours), r)
-spread = held_out.std() / training.std()
-chapter.say(f"{spread.idxmin()} varies {spread.min():.2f} times as much here as in training.")
 if cells.uns["data"] == "cisi-imc":
     chapter.say("The lasso has a head start: its published dictionary has seen the held-out cells.")
+spread = held_out.std() / training.std()
+chapter.say(
+    f"Tissues differ: the spread of {spread.idxmin()} in the held-out cells is "
+    f"{spread.min():.2f} times that in the training cells."
+)
 
 # %% [markdown]
 # Read such bars with care: where the held-out tissues lack a protein's positive cells, its r only
@@ -190,17 +194,12 @@ chapter.show(figure, pd.DataFrame({name: (a > 0).sum(axis=1) for name, a in both
 # A gain on perfect composites could vanish on a real slide, so we stain the held-out cells on
 # seven kinds of virtual slide, three runs each. No decoder is told which slide it reads.
 
-
 # %%
-def mean_r(decoder, slide="clean"):
-    runs = [costain(held_out, decoder.barcodes, slide, random_state=run) for run in range(3)]
-    return np.mean([protein_correlations(x, decoder.predict(y)).mean() for x, y in runs])
-
-
 ours = LearnedDecoder(designed, n_steps, random_state=0).fit(training)
 methods = {"lasso": lasso, "learned": learned, "learned, designed": ours}
-errors = pd.DataFrame({name: {slide: 1 - mean_r(decoder, slide) for slide in SLIDES}
-                       for name, decoder in methods.items()})  # fmt: skip
+errors = pd.DataFrame(index=list(SLIDES))
+for name, each in methods.items():
+    errors[name] = [1 - mean_r_on_slide(each, held_out, each.barcodes, slide) for slide in SLIDES]
 
 # %%
 share = errors.sum() / errors["lasso"].sum()
@@ -223,9 +222,10 @@ decoders = {n_channels: ours}
 for count in counts:
     panel = design_barcodes(training, count, n_trials=n_trials, random_state=0)
     decoders[count] = LearnedDecoder(panel, n_steps, random_state=0).fit(training)
-slides = ("clean", "conjugate error")
-by_count = pd.DataFrame({slide: {count: mean_r(each, slide) for count, each in decoders.items()}
-                         for slide in slides}).sort_index().rename_axis("Channels")  # fmt: skip
+by_count = pd.DataFrame(index=pd.Index(sorted(decoders), name="Channels"))
+for slide in ("clean", "conjugate error"):
+    for count, each in decoders.items():
+        by_count.loc[count, slide] = mean_r_on_slide(each, held_out, each.barcodes, slide)
 
 # %%
 fewest, paper = by_count.index[0], 1 - errors.at["clean", "lasso"]

@@ -23,8 +23,9 @@ chapter.data_note("Simulated: DNA tags designed here, read with the rates that t
 
 # %% [markdown]
 # **Time:** about 25 minutes. **You will learn to**
-# - read from a tag's sequence in which cycle and dye its antibody will appear,
-# - say what limits the number of cycles,
+#
+# - read from a tag's sequence in which cycle and dye its antibody will appear;
+# - say what limits the number of cycles;
 # - design activator panels that go past that limit.
 #
 # ## A tag is a countdown

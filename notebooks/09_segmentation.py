@@ -35,8 +35,9 @@ else:
 
 # %% [markdown]
 # **Time:** about 40 minutes. **You will learn to**
-# - undo drift, uneven light, background and blur, and join tiles into one image,
-# - find cells from a nuclear and a membrane stain, in 2D and 3D,
+#
+# - undo drift, uneven light, background and blur, and join tiles into one image;
+# - find cells from a nuclear and a membrane stain, in 2D and 3D;
 # - score a segmentation, and judge what a good score is.
 #
 # ## What the microscope saves
@@ -71,7 +72,7 @@ stack = raw.tiles[0, 1, 1]  # first tile, second cycle, CD45
 focus = pd.Series(imaging.focus_scores(stack), name="Edge energy").rename_axis("Plane")
 best = int(focus.idxmax())
 planes = {f"Plane {z}" + " (sharpest)" * (z == best): stack[z] for z in (0, 1, best)}
-title = "Membranes are sharp only in the planes that cut the section"
+title = "Membranes are sharp only in the planes that cut the section (simulated)"
 chapter.show(image_panels(planes, title, pixel_size=pixel), focus / focus.max())
 
 # %% [markdown]
@@ -90,7 +91,7 @@ pairs = {
     name: overlay(*tiles[0, [0, worst], 0, best, :80, :80])
     for name, tiles in {"As saved": raw.tiles, "Aligned": aligned}.items()
 }
-title = "After alignment, the nuclei of two cycles (green, magenta) coincide"
+title = "Aligned, the nuclei of two cycles (green, magenta) coincide (simulated)"
 chapter.show(image_panels(pairs, title, pixel_size=pixel), drift_error)
 
 # %% [markdown]
@@ -117,7 +118,7 @@ mosaics = {
     "Corrected, and placed by their overlaps": membrane[best],
 }
 errors = {"Tile position (px)": offset_error, "Flat field": abs(flat_field - raw.flat_field).max()}
-title = "Measured positions remove the doubled membranes along the seams"
+title = "Fitted positions remove doubled membranes at the seams (simulated)"
 chapter.show(image_panels(mosaics, title, pixel_size=pixel), pd.Series(errors, name="Worst error"))
 
 # %% [markdown]
@@ -139,7 +140,7 @@ versions = {"Stitched": membrane}
 versions |= {f"{n} rounds": imaging.deconvolve(membrane, psf, n) for n in (10, 40)}
 likeness = {name: np.corrcoef(v.ravel(), dye.ravel())[0, 1] for name, v in versions.items()}
 crops = {name: v[best, :64, :64] for name, v in (versions | {"True dye": dye}).items()}
-title = "Deconvolution narrows the membranes, at the price of grain"
+title = "Deconvolution narrows the membranes, at the price of grain (simulated)"
 chapter.show(image_panels(crops, title, pixel_size=pixel), pd.Series(likeness, name="r with dye"))
 
 # %% [markdown]
@@ -159,7 +160,7 @@ true_mask = raw.tissue.mask[in_tissue]
 in_3d = imaging.match_cells(true_mask, mask)
 view = overlay(nuclei[best, :128, :128], versions["10 rounds"][best, :128, :128])
 outlines = {"True cells": true_mask[best, :128, :128], "Segmented": mask[best, :128, :128]}
-title = f"In the stitched stack, {in_3d.found:.0%} of the cells are found"
+title = f"In the stitched stack, {in_3d.found:.0%} of the cells are found (simulated)"
 figure = image_panels(dict.fromkeys(outlines, view), title, outlines, pixel)
 chapter.show(figure, pd.Series(vars(in_3d), name="Score"))
 

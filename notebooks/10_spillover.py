@@ -29,8 +29,9 @@ chapter.data_note(
 
 # %% [markdown]
 # **Time:** about 30 minutes. **You will learn to**
-# - turn an image and a mask into a table of cells,
-# - explain why that table holds cells that do not exist,
+#
+# - turn an image and a mask into a table of cells;
+# - explain why that table holds cells that do not exist;
 # - remove them with one linear system and a few gates.
 #
 # ## Cells that should not exist

@@ -211,6 +211,8 @@ else:
 # %%
 Claim = chapter.Claim
 claims = [
+    Claim("CODEX Fig. 3a, b; Suppl. Fig. 4", "Compartments and cell types show in the images",
+          "Pictures", "We have the cells, and not their images", None),
     Claim("CODEX Fig. 3c", "X-shift clusters (within a quarter)", "58", f"{model.n_clusters_}",
           abs(model.n_clusters_ / 58 - 1) <= 0.25),
     Claim("CODEX Methods", "Automatic K (within a quarter)", "60, on 707,466 cells",

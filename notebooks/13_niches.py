@@ -246,7 +246,11 @@ if is_spleen:
     rank = effects.groupby("marker")["f_value"].mean().rank(ascending=False).astype(int)
     top, low = rank[["CD90", "B220", "CD2135", "ERTR7"]], rank[["Ly6G", "CD5", "CD11b", "TCR"]]
     passing = (effects["p_value"] <= 0.05).groupby(effects["marker"]).all()
+    lives_in = labels.tally(cells.obs["cell_type"].array, cells.obs["niche"].array)
+    n_homes = (lives_in.div(lives_in.sum(axis=1), axis=0) >= 0.01).sum(axis=1).median()
     claims += [
+        Claim("CODEX Suppl. Fig. 8", "Niches that hold 1% or more of a cell type (at least 10)",
+              "a wide variety", f"{n_homes:.0f} for the median type", n_homes >= 10),
         Claim("CODEX Fig. 4c", "Homes of the two B cell niches", "follicle; marginal zone",
               "; ".join(map(str, home)),
               home == ["B-zone", "marginal zone"] if is_annotated else None),

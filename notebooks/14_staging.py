@@ -104,8 +104,8 @@ tally = {
     for name, f in found.items()
 }
 chapter.say(
-    f"We compare {design['n_condition']} with {design['n_reference']} "
-    f"(test: {design['test']}). "
+    f"Samples compared: {design['n_condition']} in {case_name} and {design['n_reference']} in "
+    f"{control} (test: {design['test']}). "
     + ("" if "subject" in cells.obs else "Without a column of subjects there can be no test. ")
     + "A small study misses real changes, so a large p-value is no proof that nothing changed."
 )
@@ -280,6 +280,7 @@ if is_spleen:
                      fold > 1.1 if up else fold < 0.9)  # fmt: skip
 
     n_types, n_pairs = tally["abundance"]["q < 0.05"], tally["contacts"]["q < 0.05"]
+    with_stroma = (after / before).loc[[T4, T8], STROMA]
     vessel = keener.loc["CD106(+)CD16/32(-)Ly6C(+)CD31(+)", "erythroblasts"]
     claims += [
         Claim("CODEX Fig. 5b", "Cell types that change", "19 of 27",
@@ -293,9 +294,9 @@ if is_spleen:
                 more.loc["B cells", "CD4(-)CD8(+)cDC"], True),
         changed("CODEX Suppl. Table 5", "Contacts of granulocytes with erythroblasts",
                 more.loc["granulocytes", "erythroblasts"], True),
-        Claim("CODEX Fig. 5d", "R² of count changes with odds changes", "0.058",
+        Claim("CODEX Fig. 5d", "R² of count changes with odds changes (within 0.1)", "0.058",
               f"{r2_odds:.3f}", abs(r2_odds - 0.058) < 0.1),
-        Claim("CODEX Fig. 5e", "R² of count changes with cell count changes", "0.288",
+        Claim("CODEX Fig. 5e", "R² of count changes with cell count changes (within 0.1)", "0.288",
               f"{r2_cells:.3f}", abs(r2_cells - 0.288) < 0.1),
         Claim("CODEX Suppl. Table 5", "Pairs whose contacts change", "26, and 2 of them in odds",
               f"{n_pairs} at q < 0.05" if has_three else "needs three early spleens",
@@ -303,6 +304,9 @@ if is_spleen:
         *(Claim("CODEX Suppl. Table 5", f"Log odds of {name} with ERTR7 stroma", "up by about 0.8",
                 f"{keener.loc[name, STROMA]:+.2f}", abs(keener.loc[name, STROMA] - 0.8) < 0.25)
           for name in (T4, T8)),
+        Claim("CODEX Suppl. Fig. 11", "Contacts of CD4 and CD8 T cells with ERTR7 stroma",
+              "about 1.5 times", "{:.2f} and {:.2f} times".format(*with_stroma),
+              bool(((with_stroma / 1.5 - 1).abs() < 0.25).all())),
         Claim("CODEX Suppl. Table 5", "Log odds of Ly6C(+) vessels with erythroblasts", "lower",
               f"{vessel:+.2f}", vessel < -0.1),
         Claim("CODEX Suppl. Fig. 10", "Odds in health and disease", "broadly alike",
@@ -310,8 +314,6 @@ if is_spleen:
         Claim("CODEX Suppl. Fig. 9", "DN T cells by FACS", "present", "needs FACS", None),
     ]  # fmt: skip
 
-# %%
-if is_spleen:
     published = cells.obs.groupby("subject", observed=True)["stage"].first().astype(str)
     unseen = published[published != "control"].drop("MRL-4", errors="ignore")
     hits = (evidence["stage"][unseen.index] == unseen).sum()

@@ -40,8 +40,9 @@ chapter.require(max(each.tissue.sum() for each in tissue_maps) > 4000, "2,500 ce
 
 # %% [markdown]
 # **Time:** about 45 minutes. **You will learn to**
-# - train a network that is told only which animals are ill, and shows where,
-# - keep it from recognising the staining or the animal instead,
+#
+# - train a network that is told only which animals are ill, and shows where;
+# - keep it from recognising the staining or the animal instead;
 # - read its map in terms of cell types and their neighbours.
 #
 # ## Animals with known lesions

@@ -185,7 +185,7 @@ contact_graph(new)
 tables = {name: contacts(types) for name, types in found.items()}
 full = tables["Full panel"].query("expected >= 20 and contacts >= 10")
 odds = pd.DataFrame({name: t["log_odds"].reindex(full.index) for name, t in tables.items()})
-odds = odds.replace(-np.inf, np.nan).dropna()
+odds = odds.dropna()
 chapter.require(len(odds) >= 2, "cell types that are common enough to count their contacts")
 
 # %%

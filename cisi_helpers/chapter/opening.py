@@ -85,7 +85,7 @@ def load_tissue(data: str, also: str = "") -> AnnData:
 
 def load_experiment(data: str, slide: "sensing.Slide", max_cells: int) -> "datasets.Experiment":
     """As :func:`load`, for a co-stained slide: the table's own, or else a virtual ``slide``."""
-    cells = load(data, "Unless the table holds measured composites, these are simulated")
+    cells = load(data, "Composites are simulated, unless the table holds measured ones")
     require(cells.n_vars >= 4 and cells.n_obs >= 400, "at least 4 markers and 400 cells")
     experiment = datasets.costaining_experiment(cells, slide, max_cells)
     say(experiment.description)

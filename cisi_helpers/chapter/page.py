@@ -32,6 +32,8 @@ def table_markup(
     """The HTML of a table, and what stands for it in plain text."""
     frame = pd.DataFrame(numbers)
     shown = frame.head(_MOST_ROWS)
+    if index and shown.index.nlevels == shown.columns.nlevels == 1 and shown.index.name:
+        shown = shown.rename_axis(index=None, columns=shown.index.name)  # saves a row of headings
     markup = shown.to_html(
         border=0,
         index=index,

@@ -16,6 +16,7 @@ SeedOption = Annotated[
     int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")
 ]
 
+COLUMNS_HEADING = "Columns are found by name unless given; 'none' means no such column"
 _LISTS = {
     "markers": "The markers to read, separated by commas.",
     "image": "The column that names each cell's image.",
@@ -44,8 +45,7 @@ def under(heading: str, explanation: str, *flags: str) -> Any:
 
 
 def _option(name: str, kind: Any, explanation: str) -> inspect.Parameter:
-    heading = "Columns (found by name unless given; 'none' for no such column)"
-    annotation = Annotated[kind | None, under(heading, explanation)]
+    annotation = Annotated[kind | None, under(COLUMNS_HEADING, explanation)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

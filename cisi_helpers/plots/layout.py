@@ -27,7 +27,7 @@ class Placement(TypedDict, total=False):
     height: float | None
 
 
-def shorten(name: Hashable, most: int = 36) -> str:
+def shorten(name: Hashable, most: int = 40) -> str:
     """A name as text of at most ``most`` letters, keeping both of its ends."""
     text = ", ".join(map(str, name)) if isinstance(name, tuple) else str(name)
     return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
@@ -73,16 +73,20 @@ def panels(
 
 def label_categories(ax: Axes, which: str, names: Iterable[Hashable]) -> None:
     """Name the positions 0, 1, ... of axis "x" or "y", turned, shrunk or thinned out to fit."""
-    labels = [shorten(name) for name in names]
     box, (width, height) = ax.get_position(), cast(Figure, ax.figure).get_size_inches()
+    labels = [shorten(name, 56 if which == "y" and box.width > 0.6 else 40) for name in names]
     inches = 0.95 * (box.width * width if which == "x" else box.height * height)
     room = 72 * inches / max(len(labels), 1)
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    if len(labels) > 12 and labels == [str(number + 1) for number in range(len(labels))]:
+        step = next((step for step in (1, 2, 5, 10, 20, 50) if step * room > 30), 100)
+        axis.set_ticks(range(step - 1, len(labels), step), labels[step - 1 :: step], fontsize=9)
+        return
     step = math.ceil(5.5 / room)
     look: dict[str, Any] = {"fontsize": min(9.0, max(6.5, 0.9 * room))}
     if which == "x" and max(map(len, labels), default=0) * 9 * _POINTS_PER_LETTER > room:
         slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         look |= slanted if room > 17 else {"rotation": 90}
-    axis = ax.xaxis if which == "x" else ax.yaxis
     axis.set_ticks(range(0, len(labels), step), labels[::step], **look)
 
 

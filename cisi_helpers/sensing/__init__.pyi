@@ -11,6 +11,7 @@ from .evaluation import (
     HeldOut as HeldOut,
     accuracy_by_channels as accuracy_by_channels,
     hold_out as hold_out,
+    mean_r_on_slide as mean_r_on_slide,
 )
 from .fit_check import FitCheck as FitCheck
 from .lasso_decoder import LassoDecoder as LassoDecoder

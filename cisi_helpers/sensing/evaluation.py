@@ -75,6 +75,14 @@ class HeldOut(NamedTuple):
         return pd.concat(inside).mean().rename("coverage")
 
 
+def mean_r_on_slide(
+    decoder: Any, cells: pd.DataFrame, barcodes: pd.DataFrame, slide: Slide | str = "clean"
+) -> float:
+    """A fitted decoder's r on these cells, averaged over proteins and three virtual stains."""
+    runs = (costain(cells, barcodes, slide, random_state=run) for run in range(3))
+    return float(np.mean([protein_correlations(x, decoder.predict(y)).mean() for x, y in runs]))
+
+
 def hold_out(
     cells: AnnData | pd.DataFrame,
     barcodes: pd.DataFrame | Callable[[pd.DataFrame], pd.DataFrame],

@@ -9,10 +9,11 @@ import nbformat
 import pytest
 import yaml
 
+from cisi_helpers import datasets, imaging, io, phenotyping, pipeline, sensing, spatial
 from cisi_helpers.cli.main import COMMANDS
 from cisi_helpers.cli.runner.assembly import make_book
-from cisi_helpers.cli.runner.pages import STUDENT_ARCHIVE
 from cisi_helpers.cli.runner.sources import ROOT, chapter_paths, has_tag, read_chapter, records
+from cisi_helpers.cli.runner.students import STUDENT_ARCHIVE
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,15 @@ def test_figures_and_claims_reach_the_pages(site, pages):
 def test_every_command_is_documented(site, pages):
     for name in COMMANDS:
         assert f'id="cisi-{name}"' in pages[site / "book" / "commands.html"]
+    for option in ("--cell-part", "--no-forest"):
+        assert pages[site / "book" / "commands.html"].count(option) == 1
+
+
+def test_every_public_name_is_documented(site, pages):
+    for package in (datasets, imaging, io, phenotyping, pipeline, sensing, spatial):
+        for name in package.__all__:
+            if callable(getattr(package, name)):
+                assert f'id="{package.__name__}.{name}"' in pages[site / "book" / "api.html"]
 
 
 def test_student_notebooks_have_no_solutions_and_no_outputs(site):

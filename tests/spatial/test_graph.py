@@ -44,6 +44,7 @@ def test_lattices_full_of_ties_get_a_whole_triangulation(cells_at, lattice):
     assert edges(cells_at(points), prune=False, method="gabriel") <= found & qhull_edges(points)
 
 
+@pytest.mark.filterwarnings("ignore:Calling `spatial_neighbors`")  # its successor needs 3.12
 def test_edges_equal_squidpys_wherever_the_triangulation_is_unique(embedded_spleens):
     squidpy = pytest.importorskip("squidpy")
     ours = embedded_spleens[embedded_spleens.obs["image"] == "BALBc-1"].copy()

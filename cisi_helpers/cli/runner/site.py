@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from cisi_helpers.cli.runner.pages import raw_html
+from cisi_helpers.cli.runner.markup import raw_html
 from cisi_helpers.cli.runner.sources import ROOT
 from cisi_helpers.errors import InputError
 
