@@ -1,6 +1,7 @@
 """The page of commands, from their own help."""
 
 import html
+from enum import StrEnum
 from typing import Any
 
 import pandas as pd
@@ -12,16 +13,16 @@ from cisi_helpers.cli.runner.markup import raw_html, text_table
 
 
 def _row(option: Any) -> tuple[str, str, object]:
-    is_flag = option.opts[0].startswith("-")
-    label = ", ".join([*option.opts, *option.secondary_opts]) if is_flag else option.name.upper()
-    choices = " or ".join(getattr(option.type, "choices", ()))
+    flags = [*option.opts, *(option.secondary_opts if option.default else ())]
+    label = ", ".join(flags) if flags[0].startswith("-") else option.name.upper()
+    choices = " or ".join(type(option.default)) if isinstance(option.default, StrEnum) else ""
     default = getattr(option.default, "value", option.default)
     if option.required:
         default = "required"
     elif isinstance(option.show_default, str):
         default = option.show_default
     elif default is None or isinstance(default, bool):
-        default = option.opts[0] if default else ""
+        default = "on" if default else ""
     return label, f"{option.help} Choose {choices}." if choices else option.help, default
 
 

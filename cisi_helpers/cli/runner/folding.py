@@ -18,10 +18,13 @@ def _fold(cell: NotebookNode, tag: str, what: str) -> None:
 def _with_display_folded(cell: NotebookNode) -> list[NotebookNode]:
     """Part what a cell computes from the lines after it, which only draw or word the result."""
     lines = cell.source.splitlines()
-    starts = (statement.lineno - 1 for statement in ast.parse(cell.source).body)
-    cut = next((start for start in starts if lines[start].startswith(_DISPLAYING)), None)
-    if cut is None:
+    starts = [statement.lineno - 1 for statement in ast.parse(cell.source).body]
+    displaying = [start for start in starts if lines[start].startswith(_DISPLAYING)]
+    if any(line.lstrip().startswith(_DISPLAYING) for line in lines[starts[-1] :]):
+        displaying.append(starts[-1])  # a closing branch or loop that displays
+    if not displaying:
         return [cell]
+    cut = displaying[0]
     computing, cell.source = "\n".join(lines[:cut]).rstrip(), "\n".join(lines[cut:])
     _fold(
         cell,
