@@ -35,11 +35,14 @@ def _against_k_means(cells: pd.DataFrame, types: pd.Series) -> Iterator[Row]:
     model = XShift(random_state=0).fit(cells)
     yield Row("X-shift on both spleens, 11 values of K", f"{time.perf_counter() - start:.1f} s")
     yield Row("Clusters", f"{model.n_clusters_} at K = {model.k_}")
-    rival = KMeans(model.n_clusters_, random_state=0).fit_predict(normalize(cells))
-    ours, theirs = cluster_scores(types, model.labels_), cluster_scores(types, rival)
+    directions = normalize(cells)
+    rivals = (KMeans(model.n_clusters_, random_state=seed) for seed in range(5))
+    theirs = pd.DataFrame([cluster_scores(types, r.fit_predict(directions)) for r in rivals])
+    ours = cluster_scores(types, model.labels_)
     for score in ("macro F1", "share right"):
         what = f"Against the published types: {score}"
-        yield Row(what, f"{ours[score]:.3f}", f"k-means: {theirs[score]:.3f}")
+        spread = f"{theirs[score].min():.3f} to {theirs[score].max():.3f}"
+        yield Row(what, f"{ours[score]:.3f}", f"k-means, five seeds: {spread}")
 
 
 def _search(points: np.ndarray) -> Iterator[Row]:

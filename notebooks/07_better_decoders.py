@@ -12,7 +12,7 @@
 data = "cisi-imc"  # a name from the catalog, or the path of your own cell table
 max_cells = 12_000  # larger tables are subsampled
 n_steps = 700  # training steps of each decoder; the package's default is longer
-n_trials = 8000  # barcode matrices tried in each design; the package tries up to 60,000
+n_trials = None  # barcode matrices tried in each design: 8,000, or fewer for a large panel
 fewer_channels = [1, 2]  # how many channels to take away from the paper's panel
 n_trees = 40  # of the forest that predicts unmeasured markers
 
@@ -38,6 +38,7 @@ from cisi_helpers.sensing import (
     protein_correlations,
     split_cells,
 )
+from cisi_helpers.sensing.design import default_trials
 
 cells = chapter.load(data, also="Composites are simulated from them")
 chapter.require(
@@ -50,6 +51,7 @@ split = split_cells(cells, max_cells=max_cells)
 training, held_out = split.training.to_df(), split.held_out.to_df()
 barcodes, dictionary = barcodes_and_dictionary(split.training)
 n_channels = len(barcodes)
+n_trials = n_trials or default_trials(n_channels, cells.n_vars) * 2 // 15
 chapter.say(split.describe())
 
 # %% [markdown]

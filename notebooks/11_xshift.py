@@ -182,8 +182,11 @@ else:
 #
 # With names taken from known types, more clusters always score higher, so k-means gets as many as
 # X-shift found. The share of cells named rightly is ruled by the commonest types. *Macro F1* is
-# the mean over types of $F_1 = 2 \cdot \text{precision} \cdot \text{recall} / (\text{precision} +
-# \text{recall})$, so a rare type counts as much as a common one.
+# the mean over types of
+#
+# $$F_1 = \frac{2 \cdot \text{precision} \cdot \text{recall}}{\text{precision} + \text{recall}},$$
+#
+# so a rare type counts as much as a common one.
 
 # %%
 if has_types:

@@ -13,7 +13,7 @@ data = "two-spleens"  # a name from the catalog, or the path of your own cell ta
 n_channels = None  # None: half as many as there are markers
 slide = "conjugate error"  # the simulated staining run, a name from SLIDES
 max_cells = 80_000  # of the decoded image; a larger one is cropped around its middle
-n_trials = 2400
+n_trials = None  # barcode matrices to try: 2,400, or fewer for a large panel
 n_steps = 1000
 n_trees = 40
 
@@ -37,6 +37,7 @@ from cisi_helpers.sensing import (
     subsample,
 )
 from cisi_helpers.sensing.barcodes import twofold_channels
+from cisi_helpers.sensing.design import default_trials
 from cisi_helpers.spatial import contact_graph, interactions
 
 cells = chapter.load(data, also="Composites are simulated from them")
@@ -93,6 +94,7 @@ chapter.say(f"We learn from {known.n_obs:,} cells, and decode {new.n_obs:,} cell
 # %%
 training = known.to_df()
 n_channels = n_channels or twofold_channels(cells.n_vars)
+n_trials = n_trials or default_trials(n_channels, cells.n_vars) // 25
 barcodes = design_barcodes(training, n_channels, n_trials=n_trials)
 decoder = LearnedDecoder(barcodes, n_steps).fit(training)
 truth, composites = costain(new.to_df(), barcodes, slide, random_state=0)

@@ -6,7 +6,12 @@ document.addEventListener("DOMContentLoaded", () => {
     if (headings.length < 3 || words < 1.7) continue;
     table.classList.add("cisi-stacked");
     for (const row of table.tBodies[0].rows) {
-      [...row.cells].forEach((cell, column) => (cell.dataset.heading = headings[column]));
+      [...row.cells].forEach((cell, column) => {
+        const text = cell.textContent.trim();
+        cell.classList.toggle("cisi-blank", !text);
+        // The first cell is the row's title, and needs a heading only if it is a bare number.
+        if (column || /^\d+$/.test(text)) cell.dataset.heading = headings[column];
+      });
     }
   }
 });

@@ -79,7 +79,7 @@ def command(
         bool, under(_LABELLED, "Match each marker's brightness between the two tables.")
     ] = False,
     names: Annotated[
-        Path | None, under(_NAMES, "A table of cluster and cell_type, as `cisi cluster` writes.")
+        Path | None, under(_NAMES, "A table of cluster and cell_type, as 'cisi cluster' writes.")
     ] = None,
     clusters: Annotated[str, under(_NAMES, "The cells' column of clusters.")] = "cluster",
     min_probability: Annotated[

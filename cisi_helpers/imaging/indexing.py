@@ -25,8 +25,10 @@ class Chemistry:
         Tags lost between one cycle and the next.
     cleavage : float
         Dye that is cut off after imaging.
-    background, background_growth : float
-        Background in the first cycle and its rise per cycle, relative to a full signal.
+    background : float
+        Background in the first cycle, relative to a full signal.
+    background_growth : float
+        Its rise per cycle.
     stalling : float
         The chance, at each base, that the polymerase stops until the next cycle.
     misincorporation : float
@@ -52,8 +54,10 @@ class IndexingRun:
 
     Attributes
     ----------
-    signal, after_cleavage : DataFrame
-        Antigens × (cycle, dye), before and after the dye is cut off.
+    signal : DataFrame
+        Antigens × (cycle, dye).
+    after_cleavage : DataFrame
+        The same after the dye is cut off.
     bases_added : DataFrame
         Antigens × cycles: by how many bases the commonest top strand has grown.
     """

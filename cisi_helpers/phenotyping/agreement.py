@@ -36,9 +36,14 @@ class TypeAgreement:
     ----------
     counts : DataFrame
         Cells of each reference type (rows) that were given each type (columns).
-    f1, auroc : Series
-        By type. AUROC sets one type against all others.
-    mean_f1, mean_auroc : float
+    f1 : Series
+        By type.
+    auroc : Series
+        By type, each against all others.
+    mean_f1 : float
+        The mean over types.
+    mean_auroc : float
+        The mean over types.
     """
 
     def __init__(

@@ -73,7 +73,10 @@ class XShift(ClusterMixin, BaseEstimator):
     ----------
     labels_ : ndarray of shape (cells,)
         Clusters from 0, largest first. With the angular metric, a cell without any signal is -1.
-    k_, n_clusters_ : int
+    k_ : int
+        The K that was given or chosen.
+    n_clusters_ : int
+        The number of clusters at that K.
     sweep_ : DataFrame
         For each K tried, the number of "modes", of "joined modes" and of final "clusters".
     sweep_labels_ : DataFrame

@@ -34,8 +34,10 @@ class TissueMap:
         The unit of positions.
     origin : tuple of float
         The (x, y) position of the outer corner of the first pixel.
-    image, subject : str
-        The names of the image and of its animal, which may be None.
+    image : str
+        The name of the image.
+    subject : str or None
+        The name of its animal.
     diseased : bool or None
         The only label that training uses. None if it is unknown.
     """
