@@ -24,6 +24,7 @@ sphinx:
     html_css_files: [cisi.css]
     html_js_files: [cisi.js]
     html_context: {default_mode: light}  # figures are drawn on white
+    html_theme_options: {navbar_persistent: []}  # the sidebar has a search box already
     myst_heading_anchors: 3
     autodoc_member_order: bysource
     autodoc_typehints: none

@@ -50,7 +50,7 @@ def load(data: str, also: str = "") -> AnnData:
     in_place_of = None
     if data not in CATALOG:
         cells, name = read_cells(data), "own"
-        description, credit = f"Your own cells from {Path(data).name}", ""
+        description, credit = f"Your own cells from {cells.uns.get('copy_of', Path(data).name)}", ""
     else:
         try:
             cells, name = load_cells(data), data

@@ -77,7 +77,9 @@ def test_a_labs_book_has_the_chapters_that_fit_and_its_names_stay_text(cisi, tmp
     assert 'Left out "Chemistry"' in outcome.output
     built = tmp_path / f"{name}-book" / "html"
     assert [path.name for path in built.glob("notebooks/*.html")] == ["01_markers.html"]
-    assert "&lt;i&gt;CD3&lt;/i&gt;: 6" in (built / "notebooks/01_markers.html").read_text("utf-8")
+    page = (built / "notebooks/01_markers.html").read_text("utf-8")
+    assert "&lt;i&gt;CD3&lt;/i&gt;: 6" in page
+    assert ".csv (2 cells)" in page
     front = (built / "book" / "yours.html").read_text("utf-8")
     assert "{{x}} &amp; `it&#x27;s` $a$.csv" in front
     assert "It needs cell positions." in front

@@ -81,6 +81,7 @@ def make_book(
         site.stage(scratch)
         (scratch / "run").mkdir()
         if own:
+            own[1].uns["copy_of"] = own[0].name  # for the chapters' data notes
             write_cells(own[1], scratch / "run" / parameters["data"])
         ran, left_out = _run_all(jobs, scratch, quick, own is not None)
         if own and not ran:
