@@ -70,7 +70,7 @@ def cut_fields(spleens: list[AnnData], sides: list[float], rng: np.random.Genera
 
 def count_fields(fields: AnnData) -> dict[str, np.ndarray]:
     """What the comparisons count in each field, whole and in windows of 200 µm."""
-    find_niches(fields)
+    find_niches(fields, 100)
     image = obs_columns.images(fields)
     counts = {
         name: obs_columns.tally(image, obs_columns.column(fields, name)).to_numpy()
@@ -272,7 +272,7 @@ def few_types(repeats: int = 10) -> Iterator[Row]:
 def niches(spleens: list[AnnData]) -> Iterator[Row]:
     tables = []
     for spleen in spleens:
-        find_niches(spleen)
+        find_niches(spleen, 100)
         markers, points = spleen.to_df(), np.array(spleen.obsm["spatial"])
         markers -= markers.groupby(spleen.obs["cell_type"], observed=True).transform("mean")
         square = points / points.max(axis=0) - 0.5

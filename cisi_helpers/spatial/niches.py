@@ -88,8 +88,17 @@ def _cluster(
     return pd.Index(order).get_indexer(cluster), pd.DataFrame(means[order], columns=names)
 
 
+def default_niches(n_cells: int) -> int:
+    """A niche for each thousand cells, but at least 5 and at most the paper's 100."""
+    return min(max(n_cells // 1000, 5), 100)
+
+
 def find_niches(
-    cells: AnnData, n_niches: int = 100, *, random_state: int | None = 0, progress: Progress = None
+    cells: AnnData,
+    n_niches: int | None = None,
+    *,
+    random_state: int | None = 0,
+    progress: Progress = None,
 ) -> pd.DataFrame:
     """Cluster cells by the types in their ring of neighbours, leaving out the cell itself.
 
@@ -102,7 +111,8 @@ def find_niches(
     cells
         With ``obs["cell_type"]``. :func:`contact_graph` is run first if there is no graph.
     n_niches
-        More niches are purer and smaller. Fewer are found if there are fewer different rings.
+        More niches are purer and smaller. By default there is one for each thousand cells, from 5
+        to 100. Fewer are found if there are fewer different rings.
     random_state
         Seed of k-means.
     progress
@@ -122,6 +132,7 @@ def find_niches(
     >>> find_niches(cells, 10).loc["1"].idxmax()
     'B cells'
     """
+    n_niches = default_niches(cells.n_obs) if n_niches is None else n_niches
     niche, composition = _cluster(cells, n_niches, 1, _FITTED_RINGS, random_state, progress)
     names = pd.Index([str(number + 1) for number in composition.index])
     cells.obs["niche"] = pd.Categorical.from_codes(niche, names)
@@ -148,10 +159,17 @@ def infer_compartments(
     Returns
     -------
     Series
-        Each cell's zone, named after its main type.
+        Each cell's zone. Its name gives the shares of the one or two types that most set it apart
+        from the other zones, as in "zone 2: 31% erythroblasts, 19% macrophages".
     """
     zone, mix = _cluster(cells, n_compartments, _WALK, _FITTED_SURROUNDINGS, random_state)
-    names = [f"zone {number + 1}: {main}" for number, main in mix.idxmax(axis=1).items()]
+    names = []
+    # A type counts by its share times its enrichment, since one type can be the commonest anywhere.
+    for number, weight in (mix**2 / mix.mean()).iterrows():
+        top = weight.nlargest(2)
+        shares = mix.loc[number, top.index[top >= top.iloc[0] / 10]]
+        parts = (f"{share:.0%} {name}" for name, share in shares.items())
+        names.append(f"zone {number + 1}: {', '.join(parts)}")
     return pd.Series(pd.Categorical.from_codes(zone, names), cells.obs_names, name="compartment")
 
 

@@ -7,8 +7,9 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from cisi_helpers import spatial
-from cisi_helpers.datasets import simulate_cohort
+from cisi_helpers.datasets import simulate_cohort, two_spleens
 from cisi_helpers.errors import InputError
+from cisi_helpers.spatial.niches import default_niches
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,23 @@ def test_inferred_compartments_resemble_the_true_ones(course):
     control = course[0][course[0].obs["stage"] == "control"].copy()
     zones = spatial.infer_compartments(control)
     assert adjusted_rand_score(control.obs["compartment"], zones.cat.codes) > 0.55
+
+
+def test_inferred_zones_are_named_after_what_sets_them_apart():
+    spleens = two_spleens()
+    cells = spleens[spleens.obs["image"] == "BALBc-1"].copy()
+    zones = spatial.infer_compartments(cells)
+    assert zones.cat.categories.str.replace(r"zone \d|\d+%", "", regex=True).is_unique
+    red_pulp = zones[cells.obs["cell_type"] == "erythroblasts"].mode()[0]
+    assert "erythroblasts" in red_pulp
+    assert "B cells" not in red_pulp
+
+
+def test_the_default_number_of_niches_follows_the_number_of_cells(course):
+    cells = course[0]
+    found = [len(spatial.find_niches(cells[:n].copy())) for n in (600, 9000, 18_000)]
+    assert found == [5, 9, 18]
+    assert default_niches(5_000_000) == 100
 
 
 def test_markers_by_niche_shows_a_planted_effect(course):
