@@ -13,6 +13,11 @@ _GAP = r"[\s_.\-–]+"
 UNLABELLED = "unlabelled"
 
 
+def as_list(names: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list. A lone name must not fall apart into its letters."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 def name_key(name: object) -> str:
     """Reduce a name to what identifies it, so that ``Ki-67``, ``ki 67`` and ``KI67`` agree.
 

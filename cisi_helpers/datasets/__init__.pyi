@@ -21,10 +21,17 @@ from .real.spleens import (
     nine_spleens as nine_spleens,
     two_spleens as two_spleens,
 )
+from .real.tissue_images import (
+    Field as Field,
+    breast_field_names as breast_field_names,
+    breast_fields as breast_fields,
+    spleen_fields as spleen_fields,
+)
 from .simulated.images import (
     SimulatedAcquisition as SimulatedAcquisition,
     SimulatedTissue as SimulatedTissue,
     simulate_acquisition as simulate_acquisition,
+    simulate_fields as simulate_fields,
     simulate_tissue as simulate_tissue,
     write_codex_folder as write_codex_folder,
 )

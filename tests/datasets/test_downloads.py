@@ -38,7 +38,7 @@ def offer(tmp_path, monkeypatch):
         def register(route, checksum=SHA256):
             url = f"http://127.0.0.1:{server.server_port}/{route}"
             demo = Download("A demo", "Nobody", {"demo/file.txt": url})
-            monkeypatch.setitem(downloads.CHECKSUMS, "file.txt", checksum)
+            monkeypatch.setitem(downloads.CHECKSUMS, "demo/file.txt", checksum)
             monkeypatch.setattr(downloads, "DOWNLOADS", {"demo": demo})
             return server
 
@@ -90,7 +90,9 @@ def test_the_command_fails_when_a_download_does(offer, cisi):
     assert cisi("data", "demo").status == 1
 
 
-@pytest.mark.parametrize("name", ["cisi-imc", "control-spleens", "islets", "codex-tile"])
+@pytest.mark.parametrize(
+    "name", ["cisi-imc", "control-spleens", "islets", "codex-tile", "dcis", "imc-spleen"]
+)
 def test_the_checksums_are_those_of_the_real_files(real_data, name):
     for relative in DOWNLOADS[name].files:
         assert real_data(relative).samefile(local_copy(relative))

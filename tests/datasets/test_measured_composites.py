@@ -19,7 +19,7 @@ POINT_AT_OUR_SERVER = """
 from cisi_helpers.datasets.real import downloads as _downloads
 _files = _downloads.DOWNLOADS["cisi-imc-evaluation"].files
 _files["cisi-imc/evaluation_sce_demo.h5ad"] = {url!r}
-_downloads.CHECKSUMS["evaluation_sce_demo.h5ad"] = {checksum!r}
+_downloads.CHECKSUMS["cisi-imc/evaluation_sce_demo.h5ad"] = {checksum!r}
 """
 
 

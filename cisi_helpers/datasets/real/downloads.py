@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +20,21 @@ _TILE = (
     "/full_pipeline/pipeline/analysis/expert_annotation/R001_X003_Y004"
 )
 _ISLETS = f"{_GITHUB}/SydneyBioX/spicyR/80db1daf0ff953ff4957901511ea04b0383bbf00/data"
+_BREAST = (
+    f"{_GITHUB}/SydneyBioX/spicyWorkflow/a2f450497307ede335c9170db33c14b372c49907"
+    "/inst/extdata/images"
+)
+_IMC_SPLEEN = (
+    f"{_GITHUB}/ImmuneDynamics/Spectre/e65ef2f3c25d8c29821ca573970e79b8d6964bfa"
+    "/workflows/Spatial%20workflows/Spatial%20-%20simple/data"
+)
 _NINE_SPLEENS = "https://ndownloader.figshare.com/files/38538101"
 CISI_CREDIT = "The CISI-IMC authors, BodenmillerGroup/CISI-IMC, MIT licence"
 SPLEEN_CREDIT = "Goltsev et al., Cell 2018; Mendeley Data zjnpwh8m5b, CC BY 4.0"
 ISLETS_CREDIT = "Damond et al., Cell Metabolism 2019; SydneyBioX/spicyR, GPL-2 or later"
+BREAST_CREDIT = "Risom et al., Cell 2022; SydneyBioX/spicyWorkflow, GPL-3"
+IMC_SPLEEN_CREDIT = "Ashhurst et al., Cytometry A 2022; ImmuneDynamics/Spectre, MIT licence"
+_AT_ONCE = 8  # downloads, as images come in many small files
 _TIMEOUT_SECONDS = (5, 60)  # to connect, and between two pieces of a file
 
 
@@ -35,27 +48,20 @@ class Download:
     in_default_book: bool = True
 
 
-CHECKSUMS = {  # SHA-256, or else Git's hash of the file
-    "A.csv": "1031cc990da1148b23f3931a894f8b2302fc93cb7b41893c9fa2414a49f65b62",
-    "U.csv": "1a0966052be3da51a7c5e891b394ca512afbd2a45b1df5c8ee56555554907de3",
-    "training_sce_demo.h5ad": "46a97f8499769162570f2bb56b6eed8d1810e2f3ab82853ec6955598a906bc26",
-    "CODEX_SpleenDataset.zip": "24ed314538efd61e4b0bd744b48ddf2039be82bb88d24b65bd68501036ff7d7c",
-    "diabetesData.rda": "352e7cfd559394361fe276e6d2cf52890296dfbdd978729a8e7c9b732b9f8df9",
-    "nucleus.tif": "a168d733b9c05a5b2ed8a4ff1d2352a740d69c1648906ba6c640ddbbb57d9cfd",
-    "membrane.tif": "ec2644283a4e9868dc95cfe7c343e14fedd642991c3018e818fd5f2a35c23802",
-    "mask_expert1.pickle": "64423257c0a0a5008a4a8d44e94e29bf401a2ed1637d227ad98d1e07dc01ab0e",
-    "mask_expert2.pickle": "44a2b73f33d36501b3c515a621031d644b12cf551d41450a165172cb89892e8f",
-    "codex_nine_spleens.h5ad": "b386cb72b20d483d3c84675bffcdd22cae1e4db6e4333271bc2c3bdf4ecef946",
-    "evaluation_sce_demo.h5ad": "git-blob:50a98073e3782a5afe04caa054d29e2f6c7d011e",
-}
+# Each file's SHA-256, or else Git's hash of it, by its path.
+_LISTED = Path(__file__).with_name("checksums.txt").read_text(encoding="utf-8").split()
+CHECKSUMS = dict(zip(_LISTED[1::2], _LISTED[::2], strict=True))
 
 
 def _files(folder: str, url: str, *names: str) -> dict[str, str]:
-    """Files to keep in one folder. Each one's name takes the place of any braces in ``url``."""
-    return {f"{folder}/{name}": url.format(name) for name in names}
+    """Files to keep in one folder: those named, or all that have a checksum there.
+
+    Each one's name takes the place of any braces in ``url``.
+    """
+    listed = (path.partition("/")[2] for path in CHECKSUMS if path.startswith(f"{folder}/"))
+    return {f"{folder}/{name}": url.format(name) for name in names or listed}
 
 
-_MASKS = ("mask_expert1.pickle", "mask_expert2.pickle")
 DOWNLOADS = {
     "cisi-imc": Download(
         "6,775 training cells from 9 tissues, with the published barcodes and dictionary",
@@ -81,12 +87,22 @@ DOWNLOADS = {
     "islets": Download(
         "Positions and types of 253,777 cells of 12 donors at three stages of diabetes",
         ISLETS_CREDIT,
-        _files("islets", _ISLETS + "/{}", "diabetesData.rda"),
+        _files("islets", _ISLETS + "/{}"),
     ),
     "codex-tile": Download(
         "One CODEX tile, with the cell masks that two experts drew",
         "Chen and Murphy, Mol Biol Cell 2023; murphygroup/CellSegmentationEvaluator, MIT licence",
-        _files("codex-tile", _TILE + "/{}", "nucleus.tif", "membrane.tif", *_MASKS),
+        _files("codex-tile", _TILE + "/{}"),
+    ),
+    "dcis": Download(
+        "MIBI images of breast tissue: 58 fields of 52 patients, with 24 channels (52 MB)",
+        BREAST_CREDIT,
+        _files("dcis", _BREAST + "/{}"),
+    ),
+    "imc-spleen": Download(
+        "IMC images of spleen: 6 fields with 13 channels, and their masks (41 MB)",
+        IMC_SPLEEN_CREDIT,
+        _files("imc-spleen", _IMC_SPLEEN + "/{}"),
     ),
 }
 
@@ -96,10 +112,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CISI_CACHE") or platformdirs.user_cache_dir("cisi-helpers"))
 
 
-def _is_intact(path: Path) -> bool:
+def _is_intact(path: Path, relative: str) -> bool:
     if not path.is_file():
         return False
-    kind, _, expected = CHECKSUMS[path.name].rpartition(":")
+    kind, _, expected = CHECKSUMS[relative].rpartition(":")
     if kind == "git-blob":
         header = f"blob {path.stat().st_size}\0".encode()
         return hashlib.sha1(header + path.read_bytes()).hexdigest() == expected
@@ -110,7 +126,7 @@ def local_copy(relative: str) -> Path | None:
     """Find an undamaged copy of a file, first under ``CISI_DATA`` and then in the cache."""
     folders = [Path(folder) for folder in (os.environ.get("CISI_DATA"), cache_folder()) if folder]
     copies = (folder.expanduser() / relative for folder in folders)
-    return next((copy for copy in copies if _is_intact(copy)), None)
+    return next((copy for copy in copies if _is_intact(copy, relative)), None)
 
 
 def _download(relative: str, url: str) -> Path:
@@ -130,19 +146,24 @@ def _download(relative: str, url: str) -> Path:
             raise DataUnavailableError(
                 f"{absent}, and downloading {url} failed ({type(error).__name__})."
             ) from error
-        if not _is_intact(draft):
+        if not _is_intact(draft, relative):
             raise DataUnavailableError(f"{absent}, and {url} has the wrong checksum.")
     return target
 
 
-def fetch(name: str) -> dict[str, Path]:
-    """Return the checked files of a data set by file name, downloading those that are missing.
+def fetch(name: str, only: Collection[str] | None = None) -> dict[str, Path]:
+    """Return the checked files of a data set, or ``only`` some, downloading those that are missing.
 
-    Raises ``DataUnavailableError`` if a file cannot be had.
+    Files go by their paths inside the data set's folder. Raises ``DataUnavailableError`` if one
+    cannot be had.
     """
     if name not in DOWNLOADS:
         raise InputError(f"There is no data set {name!r}. Choose from {listing(DOWNLOADS)}.")
-    return {
-        Path(relative).name: local_copy(relative) or _download(relative, url)
-        for relative, url in DOWNLOADS[name].files.items()
-    }
+    urls = DOWNLOADS[name].files
+    paths = {relative.partition("/")[2]: relative for relative in urls}
+
+    def obtain(file: str) -> tuple[str, Path]:
+        return file, local_copy(paths[file]) or _download(paths[file], urls[paths[file]])
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return dict(pool.map(obtain, paths if only is None else only))

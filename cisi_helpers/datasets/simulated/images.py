@@ -11,6 +11,7 @@ import tifffile
 from scipy import ndimage
 from scipy.spatial import KDTree
 
+from cisi_helpers.datasets.real.tissue_images import Field
 from cisi_helpers.errors import InputError
 from cisi_helpers.imaging.segmentation.scores import overlaps
 from cisi_helpers.imaging.validation import voxel_spacing
@@ -223,6 +224,74 @@ def simulate_tissue(
     sigma = blur * np.array([2, 1, 1])[-len(shape) :] / spacing
     light = ndimage.gaussian_filter(dye.image, (0, *sigma))
     return replace(dye, image=rng.poisson(photons * (light + _AUTOFLUORESCENCE)).astype(np.float32))
+
+
+# Ion counts of a solid tissue, with one protein to a channel
+
+# Each type's share of the cells in the stroma and in epithelial nests, and its proteins.
+_SOLID_TYPES = {
+    "epithelial": (0, 0.73, "PanKRT"),
+    "dividing": (0, 0.10, "PanKRT Ki67"),
+    "basal": (0, 0.12, "PanKRT CK5"),
+    "helper T": (0.22, 0.01, "CD45 CD3 CD4"),
+    "cytotoxic T": (0.16, 0.03, "CD45 CD3 CD8"),
+    "regulatory T": (0.02, 0, "CD45 CD3 CD4 FOXP3"),
+    "B": (0.12, 0, "CD45 CD20"),
+    "macrophage": (0.16, 0.01, "CD45 CD68"),
+    "mast": (0.02, 0, "Tryptase"),
+    "endothelial": (0.08, 0, "CD31"),
+    "fibroblast": (0.22, 0, ""),
+}
+_IN_NUCLEI, _IN_CYTOPLASM = ("HH3", "Ki67", "FOXP3"), ("PanKRT", "CK5", "CD68", "Tryptase")
+_FIBRES = {"SMA": 9.0, "COLI": 4.0}  # how far each runs before it bends, in pixels
+_STRAY_IONS = 0.005  # per pixel
+
+
+def _simulate_field(name: str, shape: tuple[int, int], rng: np.random.Generator) -> Field:
+    spacing = np.ones(2)
+    radii = 5 * rng.lognormal(0, 0.12, math.prod(shape) // 120 + 1)
+    centres = _pack(spacing * shape, radii, rng)
+    mask, nuclei = _grow(shape, spacing, centres, radii, rng)
+    nests = _smooth_noise(shape, 25, rng) > 0.4
+    in_stroma, in_nests, proteins = zip(*_SOLID_TYPES.values(), strict=True)
+    types = [rng.choice(len(proteins), len(radii), p=shares) for shares in (in_nests, in_stroma)]
+    stained = pd.Series(proteins).str.get_dummies(" ").assign(HH3=1)
+    stained = stained.iloc[np.where(nests[*centres.astype(int).T], *types)]
+
+    places = dict.fromkeys(_IN_NUCLEI, nuclei) | dict.fromkeys(_IN_CYTOPLASM, ~nuclei)
+    membranes, dye = _surface(mask, spacing), {}
+    for protein, is_on in stained.items():
+        levels = np.append(0, is_on * rng.lognormal(0, 0.4, len(is_on)))
+        dye[protein] = levels[mask] * places.get(protein, membranes)
+    for protein, bend in _FIBRES.items():  # a smooth field is zero along winding lines
+        lines = np.exp(-((_smooth_noise(shape, bend, rng) * bend) ** 2))
+        dye[protein] = lines * ~(nests | nuclei) * (_smooth_noise(shape, 12, rng) > 0)
+    image = {}
+    for protein in sorted(dye):
+        brightness = (12 if protein == "HH3" else 3) * rng.lognormal(0, 0.2)
+        ions = brightness * ndimage.gaussian_filter(dye[protein], 0.6) + _STRAY_IONS
+        image[protein] = rng.poisson(ions).astype(np.uint16)
+    return Field(name, name, image, 1.0, mask)
+
+
+def simulate_fields(
+    n_fields: int = 8, shape: tuple[int, int] = (256, 256), *, random_state: int | None = 0
+) -> list[Field]:
+    """Simulate ion counts of epithelial nests in stroma, to stand in for :func:`breast_fields`.
+
+    Pixels are 1 µm wide. Each field is a subject of its own, and has its true mask. "HH3" shows
+    the nuclei. Of the 14 other proteins, Ki67 and FOXP3 are nuclear, SMA and COLI form fibres,
+    and the rest lie on membranes or in the cytoplasm. FOXP3 and Tryptase are rare.
+
+    Examples
+    --------
+    >>> from cisi_helpers.datasets import simulate_fields
+    >>> [field] = simulate_fields(1, (64, 96))
+    >>> len(field.image), field.image["CD3"].shape
+    (15, (64, 96))
+    """
+    rng = np.random.default_rng(random_state)
+    return [_simulate_field(f"simulated_{number + 1}", shape, rng) for number in range(n_fields)]
 
 
 # A raw acquisition: tiles, cycles and z planes
