@@ -26,14 +26,18 @@ _GATES, _LABELLED, _NAMES = "From gates", "From labelled cells", "From named clu
 _PAPER_GATES = "Using the gates of the CISI-IMC paper, which are meant for a titrated IMC panel."
 
 
-def _put_column(cells: "AnnData", name: str, values: "pd.Series") -> None:
-    """Add a column to ``obs``. An earlier one of that name is kept under a new name."""
+def keep_earlier(cells: "AnnData", name: str) -> None:
+    """Copy a column of ``obs`` that is about to be replaced, if there is one, to a new name."""
     kept = name
     while kept in cells.obs:
         kept = f"previous_{kept}"
     if kept != name:
         cells.obs[kept] = cells.obs[name]
         tell(f"The earlier column '{name}' is kept as '{kept}'.")
+
+
+def _put_column(cells: "AnnData", name: str, values: "pd.Series") -> None:
+    keep_earlier(cells, name)
     cells.obs[name] = values.array
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from cisi_helpers import io, spatial  # their contents load on first use
+from cisi_helpers.cli.cell_types import keep_earlier
 from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import InputError, listing
@@ -39,6 +40,7 @@ def _read(cells: Path, samples: Path | None, columns: Columns) -> "AnnData":
 def _niche_tables(cells: "AnnData", n_niches: int, markers: bool, seed: int) -> dict:
     from cisi_helpers.spatial import obs_columns
 
+    keep_earlier(cells, "niche")
     with progress_bar("Niches") as progress:
         composition = spatial.find_niches(cells, n_niches, random_state=seed, progress=progress)
     image, niche = obs_columns.images(cells), cells.obs["niche"].array
@@ -105,10 +107,21 @@ def _reference(cells: "AnnData", reference: str | None) -> str | None:
     return cohort.reference
 
 
+def _write_cells(cells: "AnnData", path: Path) -> None:
+    """Under the names that the tables use: squidpy needs distinct images, and a type for all."""
+    from cisi_helpers.spatial import obs_columns
+
+    names = {"image": obs_columns.images(cells), "cell_type": obs_columns.cell_types(cells)}
+    if "subject" in cells.obs and cells.obs["subject"].notna().all():
+        names["subject"] = obs_columns.subjects(cells)
+    cells.obs = cells.obs.assign(**names)
+    io.write_cells(cells, path)
+
+
 @column_options
 def command(
     cells: CellsArgument,
-    out: Annotated[Path, typer.Option(help="The folder for the tables.")],
+    out: Annotated[Path, typer.Option(help="The folder for the tables and cells.h5ad.")],
     samples: Annotated[
         Path | None, typer.Option(help="A sample sheet with the columns image, subject, condition.")
     ] = None,
@@ -177,6 +190,7 @@ def command(
             tables |= _condition_tables(table, reference, pairs, niches > 0)
         for name, frame in tables.items():
             io.write_table(frame, folder / f"{name}.csv")
+        _write_cells(table, folder / "cells.h5ad")
         settings = {
             "format_version": FORMAT_VERSION, "unit": table.uns.get("spatial_unit"),
             "graph": graph, "prune": prune, "max_length": max_length, "within": within,
@@ -184,4 +198,4 @@ def command(
             "niches": niches, "reference": reference, "seed": seed,
         }  # fmt: skip
         (folder / "spatial_settings.json").write_text(json.dumps(settings, indent=2) + "\n")
-    tell(f"Wrote {len(tables)} tables to {out}.")
+    tell(f"Wrote {len(tables)} tables to {out}, and the cells with their graph as cells.h5ad.")

@@ -9,7 +9,7 @@ from anndata import AnnData
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.imaging.spillover import compensate_spillover, spillover_matrix
 from cisi_helpers.imaging.validation import VoxelSize, as_mask, label_runs, voxel_spacing
-from cisi_helpers.names import match_names, require_distinct
+from cisi_helpers.names import as_list, match_names, require_distinct
 
 _FEWEST_CELLS = 20
 _FEWEST_MARKERS = 4
@@ -157,7 +157,7 @@ def cleanup_gates(
     """
     if "area" not in cells.obs:
         raise InputError("The clean-up gates need the size of each cell, in obs['area'].")
-    blanks = [blanks] if isinstance(blanks, str) else blanks
+    blanks = as_list(blanks)
     names = [str(name) for name in match_names([nuclear, *blanks], cells.var_names, "the channels")]
     layer = "uncompensated" if "uncompensated" in cells.layers else None
     means, obs = cells.to_df(layer).reset_index(drop=True), cells.obs.reset_index(drop=True)

@@ -21,6 +21,7 @@ Inputs = Iterable[PathLike | None]
 
 CHECKSUMS = ".cisi-checksums"
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_FILE_SUFFIXES = {".h5ad", ".csv", ".tsv", ".gz", ".parquet", ".xlsx", ".html", ".geojson", ".tiff"}
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
@@ -38,6 +39,11 @@ def checksum(path: Path) -> str:
 def check_path(output: Path, inputs: Inputs, folder: bool = False) -> None:
     """Refuse an output that is an input or holds one, and a file or folder in the other's place."""
     if not output.exists():
+        if folder and output.suffix.lower() in _FILE_SUFFIXES:
+            raise InputError(
+                f"{output} is the name of a file, but this result is a folder with several files. "
+                f"Name a folder, such as {companion(output, '')}."
+            )
         return
     if output.is_dir() != folder:
         found, wanted = ("file", "folder") if folder else ("folder", "file")

@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -129,3 +131,45 @@ def test_options_reach_the_analysis_and_no_stale_table_stays(cisi, run, cells, t
     assert {path.stem for path in (tmp_path / "out").glob("*.csv")} == {"graph", "interactions"}
     assert read_table(tmp_path / "out" / "interactions.csv")["p_value"].min() >= 0.1
     assert read_table(tmp_path / "out" / "graph.csv")["edges"].max() < 2.2 * 300
+
+
+def test_the_cells_are_written_with_graph_niches_subjects_and_conditions(run, cells, tmp_path):
+    table = pd.read_csv(cells).assign(niche="mine")
+    table.loc[:9, "cell_type"] = None
+    table.to_csv(cells, index=False)
+    assert run(SHEET).status == 0
+    written = anndata.read_h5ad(tmp_path / "out" / "cells.h5ad")
+    edges = read_table(tmp_path / "out" / "graph.csv")["edges"].sum()
+    assert written.obsp["spatial_connectivities"].nnz == 2 * edges
+    niches = read_table(tmp_path / "out" / "niches.csv", text=True)
+    for name in ("niche", "image", "cell_type"):
+        assert list(written.obs[name]) == list(niches[name])
+    assert set(written.obs["previous_niche"]) == {"mine"}
+    roi_7 = written.obs[written.obs["image"] == "roi_7"]
+    assert (set(roi_7["subject"]), set(roi_7["condition"])) == ({"m3"}, {"tumour"})
+    np.testing.assert_allclose(written.to_df()["CD3"], table["CD3"])
+
+
+def test_the_name_of_a_file_does_not_become_a_folder(cisi, cells, tmp_path):
+    outcome = cisi("spatial", cells, "--out", tmp_path / "x.h5ad")
+    assert outcome.status == 1
+    assert "Name a folder" in outcome.output
+    assert not (tmp_path / "x.h5ad").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_manuals_way_into_scanpy_and_squidpy(cisi, cells, tmp_path, monkeypatch):
+    pytest.importorskip("squidpy")
+    monkeypatch.chdir(tmp_path)
+    cisi("spatial", cells, "--niches", 5, "--out", "architecture")
+    page = (Path(__file__).parents[2] / "book/reference/other-tools.md").read_text("utf-8")
+    exec(page.split("```python\n")[1].split("```")[0], namespace := {})
+    types = namespace["cells"].obs["cell_type"].cat.categories
+    counted = pd.DataFrame(
+        namespace["cells"].uns["cell_type_nhood_enrichment"]["count"], types, types
+    )
+    ours = (
+        read_table("architecture/interactions.csv").groupby(["type_a", "type_b"])["contacts"].sum()
+    )
+    for (a, b), contacts in ours.items():
+        assert counted.loc[a, b] == contacts * (2 if a == b else 1)

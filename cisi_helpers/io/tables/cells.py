@@ -17,7 +17,7 @@ from cisi_helpers.io.atomic import Inputs, PathLike, atomic_file, check_path
 from cisi_helpers.io.tables import columns, layouts, to_anndata
 from cisi_helpers.io.tables.files import PARQUET, read_table, write_table
 from cisi_helpers.io.tables.to_anndata import ROLES, Choices, declined, layer_names
-from cisi_helpers.names import as_labels, name_key, select_columns
+from cisi_helpers.names import as_labels, as_list, name_key, select_columns
 
 Names = str | Sequence[str] | None
 _WRITTEN = (".h5ad", ".csv", ".tsv", ".csv.gz", *PARQUET)
@@ -92,7 +92,7 @@ def read_cells(
         raise InputError(f"Choose `cell_part=` from {listing(layouts.PARTS)}, not {cell_part!r}.")
     options = (markers, expected, position, image, subject, condition, cell_type, compartment)
     names = {
-        role: [given] if isinstance(given, str) else list(given)
+        role: as_list(given)
         for role, given in zip(("markers", "expected", "position", *ROLES), options, strict=True)
         if given is not None
     }
