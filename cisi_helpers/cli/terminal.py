@@ -24,9 +24,14 @@ def _as_option(match: re.Match[str]) -> str:
     return option if match[2] in ("", "True") else f"{option} {match[2]}"
 
 
+def with_flags(message: str) -> str:
+    """Turn the package's `pixel_size=0.5` into --pixel-size 0.5."""
+    return re.sub(r"`([a-z_]+)=([^`]*)`", _as_option, message)
+
+
 def tell(message: str) -> None:
-    """Print a message as plain text. The package's `pixel_size=0.5` becomes --pixel-size 0.5."""
-    typer.echo(re.sub(r"`([a-z_]+)=([^`]*)`", _as_option, message), err=True)
+    """Print a message as plain text, with options in place of parameters."""
+    typer.echo(with_flags(message), err=True)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""From a folder of images to a cell table."""
+"""From a folder of images to a cell table, to decoded images, or to a panel's training set."""
 
-from cisi_helpers.pipeline.plan import Settings
-from cisi_helpers.pipeline.run import Outcome, cells_from_images
+import lazy_loader
 
-__all__ = ["Outcome", "Settings", "cells_from_images"]
+# The names in __init__.pyi load on first use, which keeps start-up short.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

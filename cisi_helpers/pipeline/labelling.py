@@ -8,11 +8,11 @@ from scipy import ndimage, sparse
 from scipy.sparse.csgraph import connected_components
 
 from cisi_helpers import imaging
-from cisi_helpers.errors import InputError, listing
+from cisi_helpers.errors import InputError
 from cisi_helpers.imaging.segmentation.cells import estimate_min_brightness
 from cisi_helpers.imaging.segmentation.stains import estimate_plane_spacing
 from cisi_helpers.imaging.validation import as_mask
-from cisi_helpers.io.images.base import Image, Window, tile_grid, widen
+from cisi_helpers.io.images.base import Image, Window, require_finite, tile_grid, widen
 from cisi_helpers.io.images.masks import write_mask
 from cisi_helpers.pipeline.plan import tile_side
 from cisi_helpers.pipeline.tasks import Arrays, load
@@ -26,10 +26,9 @@ _SEAMS = (((1, 0), "bottom", "top"), ((0, 1), "right", "left"))  # towards the n
 
 def _stain(image: Image, channels: list[int], window: Window) -> np.ndarray:
     """The sum of some channels as (Y, X), or as (Z, Y, X) for a stack."""
-    total = image.read(channels, window).sum(axis=0, dtype=np.float32)
-    if not np.isfinite(total).all():
-        names = listing(image.channels[channel] for channel in channels)
-        raise InputError(f"There are missing or infinite pixels in {names}.")
+    pixels = image.read(channels, window)
+    require_finite(pixels, (image.channels[channel] for channel in channels))
+    total = pixels.sum(axis=0, dtype=np.float32)
     # Beside a black gap in a mosaic, plain background would pass for a row of nuclei.
     if image.coverage and (unseen := ~image.coverage(window)).any() and not unseen.all():
         nearest = ndimage.distance_transform_edt(unseen, return_indices=True)[1]

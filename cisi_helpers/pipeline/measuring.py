@@ -9,7 +9,7 @@ from anndata import AnnData
 from cisi_helpers import imaging
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.imaging.spillover import border_shares, borders
-from cisi_helpers.io.images.base import Image, Window, widen
+from cisi_helpers.io.images.base import Box, Image, Window, extent, widen
 from cisi_helpers.io.images.codex import CodexRegion
 from cisi_helpers.names import match_names
 from cisi_helpers.pipeline.plan import ImageWork, channel_roles
@@ -132,6 +132,15 @@ def _subtract_blanks(means: np.ndarray, region: CodexRegion) -> None:
         scaled = (means[:, b] * exposure[marker] / exposure[b] for b in (before, after))
         elapsed = (marker - before) / (after - before) if after != before else 0
         means[:, marker] = imaging.subtract_blank(means[:, marker], *scaled, elapsed=elapsed)  # type: ignore[misc]
+
+
+def read_less_blanks(region: CodexRegion, channels: list[int], box: Box) -> np.ndarray:
+    """Read a stitched region with the blanks subtracted from each pixel."""
+    needed = sorted({*channels, *channel_roles(region)[1]})
+    pixels = np.zeros((len(region.channels), *extent(box)), np.float32)
+    pixels[needed] = region.read(needed, box[1:], box[0])
+    _subtract_blanks(pixels.reshape(len(pixels), -1).T, region)
+    return pixels[channels]
 
 
 def cell_table(finished: list[tuple[Image, Path]], compensated: bool) -> AnnData:

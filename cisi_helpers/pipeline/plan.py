@@ -15,12 +15,13 @@ from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import PathLike
 from cisi_helpers.io.images.base import BLANK, DNA, EMPTY, HISTONE, NUCLEAR_DYE, Image, tile_grid
 from cisi_helpers.io.images.codex import CodexRegion
-from cisi_helpers.io.images.finding import Study
+from cisi_helpers.io.images.finding import Study, find_images
 from cisi_helpers.io.images.masks import choose_mask, index_masks, mask_files
 from cisi_helpers.io.images.tiff import read_whole
 from cisi_helpers.names import match_names, name_key
 from cisi_helpers.pipeline.tasks import fingerprint
 
+SAME_SCALE = 1.02  # pixel sizes within this factor count as one
 _HOT_PIXEL_FILTERS = ("auto", "steinbock", "paper", "none")
 _MOST_PLANES, _MOST_PIXELS = 2_000, 10**12
 _LEAST_PLANES = 4
@@ -107,8 +108,11 @@ class Settings:
         return {option: Path(p) for option, p in named.items() if isinstance(p, str | Path)}
 
 
-def _pick(image: Image, chosen: Sequence | None, stated: Sequence, guess: list[int]) -> list[int]:
+def pick_channels(
+    image: Image, chosen: Sequence | None, stated: Sequence = (), guess: Sequence[int] = ()
+) -> list[int]:
     """The channels that are chosen by name or number, or else stated, or else guessed."""
+    stated = [name for name in stated if name not in image.composites]
     names = [chosen] if isinstance(chosen, str) else stated if chosen is None else chosen
     places = []
     for name in map(str, names):
@@ -116,7 +120,7 @@ def _pick(image: Image, chosen: Sequence | None, stated: Sequence, guess: list[i
         if not is_name and name.isdecimal() and 1 <= int(name) <= len(image.channels):
             name = image.channels[int(name) - 1]
         places.append(image.channels.index(match_names([name], image.channels, "the channels")[0]))
-    return guess if chosen is None and not stated else places
+    return list(guess) if chosen is None and not stated else places
 
 
 def channel_roles(image: Image) -> tuple[list[int], list[int], list[int]]:
@@ -133,6 +137,15 @@ def channel_roles(image: Image) -> tuple[list[int], list[int], list[int]]:
     }
     repeats = [c for c, dye in dyes.items() if dye == dyes[min(dyes)]][1:]
     return [c for c in used if c not in blanks + repeats], blanks, repeats
+
+
+def square_pixel(image: Image) -> float | None:
+    """The side of an image's pixels in µm, if it is known. A decoder needs them square."""
+    if (size := image.pixel_size) and max(size) > SAME_SCALE * min(size):
+        raise InputError(
+            f"The pixels of {image.name!r} are {size[1]:g} by {size[0]:g} µm, and must be square."
+        )
+    return size[1] if size else None
 
 
 def tile_side(depth: int, chosen: int | None = None) -> int:
@@ -158,25 +171,39 @@ class ImageWork:
     def side(self) -> int:
         return tile_side(self.source.shape[0] if self.in_3d else 1, self.settings.tile_size)
 
+    @property
+    def hot_pixels(self) -> str:
+        """The filter that applies to this image."""
+        auto = "steinbock" if self.source.raw_ion_counts else "none"
+        return self.settings.hot_pixels.replace("auto", auto)
+
     def fingerprint(self) -> str:
         """The name of its checkpoints, which changes with any of its files."""
-        masks = [self.mask_file] if self.mask_file else []
-        return fingerprint(self, [*self.source.files, *masks, *self.settings.files().values()])
+        return fingerprint(self, [*self.source.files, *self.inputs()])
 
-    def stains(self) -> tuple[list[int], list[int]]:
-        """The nuclei and membranes that the user names, the files recommend, or we recognise."""
-        image, settings = self.source, self.settings
+    def _called(self, pattern: re.Pattern[str]) -> list[int]:
+        names, mixed = self.source.channels, self.source.composites
+        return [c for c, name in enumerate(names) if pattern.search(name) and name not in mixed]
 
-        def called(pattern: re.Pattern[str]) -> list[int]:
-            return [place for place, name in enumerate(image.channels) if pattern.search(name)]
-
+    def nuclei(self) -> list[int]:
+        """The nuclear channels that the user names, the files recommend, or we recognise."""
+        image, called = self.source, self._called
         # Counts of two iridium isotopes add up. A dye that is imaged in every cycle is needed once.
         dna = called(DNA)[: 2 if image.raw_ion_counts else 1]
         only = [0] if len(image.channels) == 1 else []
-        nuclei = called(NUCLEAR_DYE)[:1] or dna or called(HISTONE)[:1] or only
-        membrane = called(_MEMBRANE) or called(_LEUKOCYTE_MEMBRANE)[:1]
-        nuclei = _pick(image, settings.nuclei, image.nuclei, nuclei)
-        membrane = _pick(image, settings.membrane, image.membrane, membrane)
+        guess = called(NUCLEAR_DYE)[:1] or dna or called(HISTONE)[:1] or only
+        return pick_channels(image, self.settings.nuclei, image.nuclei, guess)
+
+    def stains(self) -> tuple[list[int], list[int]]:
+        """The nuclei and the membranes to segment on."""
+        image, nuclei = self.source, self.nuclei()
+        guess = self._called(_MEMBRANE) or self._called(_LEUKOCYTE_MEMBRANE)[:1]
+        membrane = pick_channels(image, self.settings.membrane, image.membrane, guess)
+        if mixed := {image.channels[c] for c in nuclei + membrane} & set(image.composites):
+            raise InputError(
+                f"Cells are not segmented on composites, such as {listing(sorted(mixed))}. Name "
+                "uncompressed channels as `nuclei=` and `membrane=`, or pass `masks=`."
+            )
         if not nuclei:
             raise InputError(
                 f"No channel is named like a nuclear stain: {listing(image.channels, 60)}. "
@@ -230,13 +257,27 @@ class ImageWork:
                 "Check `cell_diameter=` and `pixel_size=`, which are in µm."
             )
 
-    def n_tasks(self) -> int:
+    def n_tasks(self, later_passes: int = 0) -> int:
         """About how many tasks it takes, for the progress bar."""
         shape, surveys = self.source.shape[1:], 0
         if isinstance(self.source, CodexRegion):
             shape = tuple((np.max(self.source.nominal, axis=0) + shape).astype(int))
             surveys = 3 * len(self.source.tiles)
-        return surveys + len(tile_grid(shape, self.side)) * (1 if self.mask_file else 2)
+        n_passes = (1 if self.mask_file else 2) + later_passes
+        return surveys + len(tile_grid(shape, self.side)) * n_passes
+
+    def inputs(self) -> list[Path]:
+        """The files besides the image that are read."""
+        return [*filter(None, [self.mask_file]), *self.settings.files().values()]
+
+
+def open_study(images: PathLike | Study, settings: Settings, n_threads: int | None) -> Study:
+    """Check the choices, and give a study of its own in which a run can note its faults."""
+    settings.check()
+    if n_threads is not None and n_threads < 1:
+        raise InputError(f"`n_threads=` must be 1 or more, not {n_threads}.")
+    found = images if isinstance(images, Study) else find_images(images)
+    return replace(found, failed=dict(found.failed), notes=list(found.notes))
 
 
 def select_images(study: Study, settings: Settings) -> list[ImageWork]:

@@ -56,7 +56,8 @@ def is_whole(checkpoint: Path) -> bool:
 @cache
 def code_version() -> str:
     """Changes with any line of the code that shapes a checkpoint."""
-    parts = [Path(__file__).parents[1] / part for part in ("imaging", "io/images", "pipeline")]
+    package = Path(__file__).parents[1]
+    parts = [package / part for part in ("imaging", "io/images", "pipeline", "sensing/neural")]
     text = "".join(path.read_text("utf-8") for part in parts for path in sorted(part.rglob("*.py")))
     return hashlib.sha256(text.encode()).hexdigest()
 

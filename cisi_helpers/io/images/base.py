@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cisi_helpers.errors import InputError, reading
+from cisi_helpers.errors import InputError, listing, reading
 from cisi_helpers.names import name_key
 
 IRIDIUM = re.compile(r"Ir\W?19[13]|19[13]\W?Ir", re.IGNORECASE)
@@ -37,6 +37,7 @@ class Image:
     cyclic: bool = False  # stained in cycles, so that there are blanks and repeats of the nuclei
     nuclei: tuple[str, ...] = ()  # the stains that the files recommend for segmentation
     membrane: tuple[str, ...] = ()
+    composites: tuple[str, ...] = ()  # channels of several proteins, which are never segmented on
     reader: Callable[[list[int], Box], np.ndarray] | None = None  # gives (C, Z, Y, X) pixels
     band_rows: int = 0  # above 0, the format is decoded in bands of this height and the full width
     interleaved: bool = False  # all channels are decoded to get one
@@ -62,6 +63,13 @@ class Image:
         z, y, x = (slice(*part.indices(size)[:2]) for part, size in parts)
         chosen = range(len(self.channels)) if channels is None else channels
         return self.reader(list(chosen), (z, y, x))
+
+
+def require_finite(pixels: np.ndarray, names: Iterable[str]) -> None:
+    """Refuse (channels, ...) pixels of which any is missing or infinite."""
+    pairs = zip(names, pixels, strict=True)
+    if culprits := [name for name, channel in pairs if not np.isfinite(channel).all()]:
+        raise InputError(f"There are missing or infinite pixels in {listing(culprits)}.")
 
 
 def read_npy(path: Path, channels: list[int], box: Box) -> np.ndarray:

@@ -76,6 +76,13 @@ class Study:
             self.failed[name] = str(error)
 
 
+def holds_images(path: Path) -> bool:
+    """Whether a path stands for images, and not for a cell table such as steinbock's."""
+    if (path := path.expanduser()).is_dir():
+        return not (path.resolve().match("intensities*") or any(path.glob("intensities*/")))
+    return bool(TIFF_SUFFIX.search(path.name)) or path.suffix.lower() == ".mcd" or is_imc_text(path)
+
+
 def find_images(
     path: PathLike,
     *,
