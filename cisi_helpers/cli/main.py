@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from cisi_helpers.cli import book, cell_types, cells, panels, spatial
+from cisi_helpers.cli import book, cell_types, cells, outlines, panels, spatial
 from cisi_helpers.cli.terminal import tell
 from cisi_helpers.errors import InputError
 
@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "cluster": cell_types.cluster,
     "annotate": cell_types.annotate,
     "spatial": spatial.command,
+    "outlines": outlines.command,
 }
 
 app = typer.Typer(
