@@ -14,6 +14,7 @@ from cisi_helpers.cli.options import (
     split_names,
     under,
 )
+from cisi_helpers.cli.reports import Report, reported
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import companion, result_file
@@ -41,6 +42,7 @@ def _put_column(cells: "AnnData", name: str, values: "pd.Series") -> None:
     cells.obs[name] = values.array
 
 
+@reported
 @column_options
 def cluster(
     cells: CellsArgument,
@@ -65,6 +67,7 @@ def cluster(
     seed: SeedOption = 0,
     *,
     columns: Columns,
+    report: Report,
 ) -> None:
     """Cluster cells with X-shift, and write a sheet in which to name the clusters."""
     import numpy as np
@@ -96,6 +99,7 @@ def cluster(
     if blank := np.count_nonzero(model.labels_ < 0):
         tell(f"{blank:,} cells have no signal, and are in cluster -1.")
     tell(f"Wrote {out}. Type names into {sheet}, and give it to `cisi annotate --names`.")
+    report("cluster", table, values)
 
 
 def _from_examples(table: "AnnData", examples: "AnnData", **options: Any) -> "pd.DataFrame":
@@ -123,6 +127,7 @@ def _without_unfamiliar(found: "pd.DataFrame", flags: "pd.Series") -> "pd.DataFr
     return found.fillna({"cell_type": phenotyping.UNLABELLED})
 
 
+@reported
 @column_options
 def annotate(
     cells: CellsArgument,
@@ -156,6 +161,7 @@ def annotate(
     seed: SeedOption = 0,
     *,
     columns: Columns,
+    report: Report,
 ) -> None:
     """Give cells a type, from gates, from labelled cells, or from a table of cluster names."""
     from cisi_helpers.names import match_names
@@ -205,3 +211,4 @@ def annotate(
     for name, count in found["cell_type"].value_counts().items():
         tell(f"{count:>10,}  {count / table.n_obs:6.1%}  {name}")
     tell(f"Wrote {out}.")
+    report("annotate", table)

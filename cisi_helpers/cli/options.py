@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,10 +44,19 @@ def under(heading: str, explanation: str, *flags: str) -> Any:
     return typer.Option(*flags, help=explanation, rich_help_panel=heading)
 
 
+def replace_parameter(
+    command: Callable[..., None], name: str, added: Iterable[Parameter]
+) -> Callable[..., None]:
+    """Show Typer other parameters in place of the one that a decorator fills in."""
+    parameters = [p for p in signature(command).parameters.values() if p.name != name] + [*added]
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in parameters}
+    return command
+
+
 def column_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options that name columns. It receives them together as ``columns``."""
-    own = dict(signature(command).parameters)
-    del own["columns"]
+    own = signature(command).parameters
     described = {name: (str, text) for name, text in _LISTS.items()} | _VALUES
     added = {}
     for name, (kind, text) in described.items():
@@ -62,7 +71,4 @@ def column_options(command: Callable[..., None]) -> Callable[..., None]:
             columns[name] = [] if columns[name].lower() == "none" else split_names(columns[name])
         command(**arguments, columns=columns)
 
-    parameters = own | added
-    with_columns.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    with_columns.__annotations__ = {name: p.annotation for name, p in parameters.items()}
-    return with_columns
+    return replace_parameter(with_columns, "columns", added.values())

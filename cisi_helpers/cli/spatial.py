@@ -9,6 +9,7 @@ import typer
 from cisi_helpers import io, spatial  # their contents load on first use
 from cisi_helpers.cli.cell_types import keep_earlier
 from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options
+from cisi_helpers.cli.reports import Report, reported
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import result_folder
@@ -118,6 +119,7 @@ def _write_cells(cells: "AnnData", path: Path) -> None:
     io.write_cells(cells, path)
 
 
+@reported
 @column_options
 def command(
     cells: CellsArgument,
@@ -141,31 +143,40 @@ def command(
         int | None, typer.Option(min=1, help="Test by shuffling the labels this many times.")
     ] = None,
     niches: Annotated[
-        int, typer.Option(min=0, max=1000, help="How many niches to find; 0 for none.")
-    ] = 100,
+        int | None,
+        typer.Option(
+            min=0,
+            max=1000,
+            help="How many niches to find; 0 for none.",
+            show_default="one per 1,000 cells, from 5 to 100",
+        ),
+    ] = None,
     niche_markers: Annotated[
         bool, typer.Option("--niche-markers", help="Also test what niche explains of each marker.")
     ] = False,
     seed: SeedOption = 0,
     *,
     columns: Columns,
+    report: Report,
 ) -> None:
     """Find which cell types touch, their niches, and what changes between conditions."""
     from cisi_helpers.names import match_names
+    from cisi_helpers.spatial.niches import default_niches
 
-    if niche_markers and not niches:
+    if niche_markers and niches == 0:
         raise InputError("--niche-markers needs niches, and --niches is 0.")
     with result_folder(out, [cells, samples]) as folder:
         table = _read(cells, samples, columns)
+        niches = default_niches(table.n_obs) if niches is None else niches
         within = within and str(match_names([within], table.obs.columns, "the cells' columns")[0])
         reference = _reference(table, reference)
         with progress_bar("Contact graph") as progress:
             spatial.contact_graph(
                 table, method=graph, prune=prune, max_length=max_length, progress=progress
             )
-        report = table.uns["contact_graph"]
-        tell(f"Kept {report.edges.sum():,} contacts; pruned {report.pruned.sum():,} long edges.")
-        if not report.edges.any():
+        kept = table.uns["contact_graph"]
+        tell(f"Kept {kept.edges.sum():,} contacts; pruned {kept.pruned.sum():,} long edges.")
+        if not kept.edges.any():
             raise InputError("No two cells touch. Check the image column and --max-length.")
         with progress_bar("Interactions") as progress:
             pairs = spatial.interactions(
@@ -183,7 +194,7 @@ def command(
             f"Of {mixed.sum():,} mixed pairs in all images, {mixed['attraction']:,} attract and "
             f"{mixed['avoidance']:,} avoid each other beyond their own clumping (q < 0.05)."
         )
-        tables = {"graph": report.reset_index(), "interactions": pairs}
+        tables = {"graph": kept.reset_index(), "interactions": pairs}
         if niches:
             tables |= _niche_tables(table, niches, niche_markers, seed)
         if reference is not None:
@@ -199,3 +210,4 @@ def command(
         }  # fmt: skip
         (folder / "spatial_settings.json").write_text(json.dumps(settings, indent=2) + "\n")
     tell(f"Wrote {len(tables)} tables to {out}, and the cells with their graph as cells.h5ad.")
+    report("architecture", table, tables)

@@ -11,7 +11,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cisi_helpers.errors import InputError, listing
@@ -161,3 +161,29 @@ def result_folder(path: PathLike, inputs: Inputs = ()) -> Iterator[Path]:
         finally:
             if previous.exists() and not path.exists():
                 previous.rename(path)
+
+
+@contextmanager
+def added_to(folder: Path) -> Iterator[Path]:
+    """Yield an empty draft, whose contents then join a :func:`result_folder` that lacks them."""
+    with _draft_of(folder.resolve()) as draft:
+        draft.mkdir()
+        yield draft
+        if taken := [entry.name for entry in draft.iterdir() if (folder / entry.name).exists()]:
+            raise InputError(f"{folder} already holds {listing(taken)}.")
+        sums = json.loads(_record_of(folder).read_bytes())
+        sums |= {name: checksum(file) for name, file in _files_of(draft).items()}
+        _record_of(draft).write_text(json.dumps(sums, indent=0), encoding="utf-8")
+        _record_of(draft).replace(_record_of(folder))  # first, so that no file is ever off record
+        for entry in list(draft.iterdir()):
+            entry.rename(folder / entry.name)
+
+
+def discard(path: Path) -> None:
+    """Remove a file or folder if it is our own unchanged result, and otherwise leave it."""
+    if not _record_of(path).exists():
+        return
+    with suppress(InputError):
+        check_result(path, folder=path.is_dir())
+        _record_of(path).unlink()
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

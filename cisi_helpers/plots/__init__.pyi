@@ -1,3 +1,4 @@
+from .dots import dot_rows as dot_rows
 from .heatmaps import heatmap as heatmap
 from .style import (
     BLUE as BLUE,
@@ -20,7 +21,10 @@ from .style import (
     subplots as subplots,
 )
 from .tissue import (
+    category_maps as category_maps,
+    example_images as example_images,
     image_panels as image_panels,
+    marker_maps as marker_maps,
     overlay as overlay,
     painted_cells as painted_cells,
     tissue_map as tissue_map,

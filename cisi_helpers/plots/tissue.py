@@ -8,9 +8,9 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
@@ -20,6 +20,7 @@ from cisi_helpers.spatial import obs_columns
 from cisi_helpers.spatial.graph import typical_reach
 
 MOST_PANELS = 9
+_MOST_IMAGES, _MOST_SMALL_MAPS = 12, 60
 _MOST_IN_LEGEND = 12
 _PIXELS_ACROSS_PAGE = 900
 _BACKGROUND = "#E6E6E6"
@@ -54,16 +55,17 @@ def _draw_outlines(ax: Axes, mask: np.ndarray, colour: str, width: float) -> Non
     beside = np.argwhere(mask[:, 1:] != mask[:, :-1])[:, None, ::-1]
     below = np.argwhere(mask[1:] != mask[:-1])[:, None, ::-1]
     upright, level = np.array([[[1, -1], [1, 1]], [[-1, 1], [1, 1]]]) / 2
-    sides = list(np.concatenate([beside + upright, below + level]))
-    lines = LineCollection(sides, colors=colour, linewidths=width, capstyle="projecting")
-    ax.add_collection(lines, autolim=False)
+    sides = np.concatenate([beside + upright, below + level])
+    # One line with gaps is drawn many times faster than a line for each side.
+    x, y = np.pad(sides, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2).T
+    ax.add_artist(Line2D(x, y, color=colour, linewidth=width, rasterized=True))
 
 
 def image_panels(
     images: Mapping[str, np.ndarray],
     title: str,
     outlines: Mapping[str, np.ndarray] | None = None,
-    pixel_size: float | None = None,
+    pixel_size: float | Sequence[float] | None = None,
     columns: int | None = None,
 ) -> Figure:
     """Show named images side by side.
@@ -75,8 +77,8 @@ def image_panels(
     title : str
     outlines : mapping of str to ndarray, optional
         Masks whose cells are outlined on the image of the same name.
-    pixel_size : float, optional
-        In µm, for the scale bar.
+    pixel_size : float or sequence of float, optional
+        In µm, for the scale bar: of all images, or of each.
     columns : int, optional
     """
     shapes = [image.shape for image in images.values()]
@@ -86,8 +88,10 @@ def image_panels(
         ax.imshow(shown, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
         if outlines and name in outlines:
             _draw_outlines(ax, outlines[name], style.YELLOW, 0.6)
-    for ax in axes if len({shape[:2] for shape in shapes}) > 1 else axes[-1:]:
-        style.scale_bar(ax, "µm" if pixel_size else "px", pixel_size or 1, "white")
+    sizes = np.broadcast_to(pixel_size or 0, len(axes))
+    is_alike = len({shape[:2] for shape in shapes}) == len(set(sizes)) == 1
+    for ax, size in list(zip(axes, sizes, strict=True))[-1 if is_alike else 0 :]:
+        style.scale_bar(ax, "µm" if size else "px", size or 1, "white")
     return figure
 
 
@@ -149,10 +153,23 @@ def _category_colours(values: pd.Categorical, only: Sequence[str] | None) -> dic
     counts = pd.Series(values).value_counts(sort=False).sort_values(ascending=False, kind="stable")
     if only is None:
         only = counts.index[counts > 0][:_MOST_IN_LEGEND]
-    elif len(values.categories) > 30:  # too many to keep one colour each from map to map
+    if len(values.categories) > 30:  # too many to keep one colour each from map to map
         return style.category_colours(only)
     colours = style.category_colours([*values.categories, *only])
     return {name: colours[name] for name in only}
+
+
+def example_images(cells: AnnData, most: int = _MOST_IMAGES) -> list[str]:
+    """All images or, of more than ``most``, some from each condition and subject in turn."""
+    images = obs_columns.images(cells)
+    if len(images.categories) <= most:
+        return list(images.categories)
+    first = np.unique(images.codes, return_index=True)[1]
+    known = cells.obs.iloc[first].reindex(columns=["condition", "subject"]).astype(str).fillna("")
+    known = known.set_axis(images.categories).sample(frac=1, random_state=0)
+    known = known.iloc[known.groupby(["condition", "subject"]).cumcount().argsort(kind="stable")]
+    chosen = known.iloc[known.groupby("condition").cumcount().argsort(kind="stable")[:most]]
+    return list(chosen.sort_index().sort_values("condition", kind="stable").index)
 
 
 def tissue_map(
@@ -177,7 +194,7 @@ def tissue_map(
         A column of ``obs``, or a value for each cell. Floating-point values get a colour scale
         named ``label``, between ``limits``; anything else is a category.
     images
-        The images to draw; by default the first nine.
+        The images to draw; by default all, or twelve :func:`example_images`.
     only
         The categories to paint, by default the twelve commonest. The others are grey.
     dots
@@ -186,15 +203,20 @@ def tissue_map(
         Panels in a row.
     """
     rows_of = dict(obs_columns.groups(obs_columns.images(cells)))
-    images = list(rows_of)[:MOST_PANELS] if images is None else list(images)
+    is_sample = images is None and len(rows_of) > _MOST_IMAGES
+    titles = images = example_images(cells) if images is None else list(images)
+    if is_sample:
+        title += f" ({len(images)} of {len(rows_of):,} images)"
+    if is_sample and "condition" in cells.obs:
+        titles = [f"{name}, {cells.obs['condition'].iloc[rows_of[name][0]]}" for name in images]
     if unknown := set(images) - set(rows_of):
         raise InputError(f"There is no image {listing(unknown)}. Choose from {listing(rows_of)}.")
     values = cells.obs[colour] if isinstance(colour, str) else pd.Series(colour)
     shown = np.concatenate([rows_of[name] for name in images])
     points = obs_columns.positions(cells)[:, :2]
-    columns = columns or style.columns_for(len(images))
+    columns = columns or (4 if len(images) > MOST_PANELS else style.columns_for(len(images)))
     across = max(columns, 1.6)  # a lone panel would be too large at the page's width
-    figure, axes = style.grid(title, images, columns, style.PAGE_WIDTH / across + 0.15)
+    figure, axes = style.grid(title, titles, columns, style.PAGE_WIDTH / across + 0.15)
     if is_scale := pd.api.types.is_float_dtype(values):
         paint = values.to_numpy(float)
         low, high = limits or np.nanquantile(paint[shown], [0.01, 0.99])
@@ -222,4 +244,47 @@ def tissue_map(
         style.scale_bar(ax, cells.uns.get("spatial_unit", "units"))
     if is_scale:
         figure.colorbar(drawn, ax=axes, label=label, shrink=0.7, pad=0.02)
+    return figure
+
+
+def category_maps(cells: AnnData, column: str, title: str) -> Figure:
+    """A small map for each category of ``obs[column]``, of the image that has most of its cells.
+
+    Of more than 60 categories, the commonest are drawn.
+    """
+    images, kinds = obs_columns.images(cells), obs_columns.column(cells, column)
+    counts = obs_columns.tally(images, kinds)
+    homes = counts.idxmax()[counts.sum().rank(ascending=False, method="first") <= _MOST_SMALL_MAPS]
+    if len(homes) < counts.shape[1]:
+        title += f" (the {len(homes)} largest)"
+    columns = min(max(len(homes), 3), 4 if len(homes) <= 16 else 6)
+    figure, axes = style.grid(title, list(homes.index), columns, style.PAGE_WIDTH / columns + 0.2)
+    rows_of, points = dict(obs_columns.groups(images)), obs_columns.positions(cells)[:, :2]
+    mosaics = {home: _mosaic(points[rows_of[home]], 1000 // columns) for home in set(homes)}
+    inks = (to_rgba_array([_BACKGROUND, style.BLUE, "white"]) * 255).astype(np.uint8)
+    for ax, (kind, home) in zip(axes, homes.items(), strict=True):
+        rows, (nearest, (left, _, bottom, top)) = rows_of[home], mosaics[home]
+        is_kind = np.asarray(kinds[rows] == kind)
+        picture = np.where(nearest.mask, 2, is_kind[nearest.data])
+        if is_kind.mean() < 0.02:  # cells share pixels, and a rare kind must not be painted over
+            x, y = ((points[rows[is_kind]] - (left, top)) * len(picture) / (bottom - top)).T
+            picture[y.astype(int), x.astype(int)] = 1
+        ax.imshow(inks[picture], interpolation="none")
+        names = [style.shorten(name, 130 // columns) for name in (kind, home)]
+        ax.set_title("\n".join(names[: min(2, len(counts))]), fontsize=7.5)
+        ax.set_axis_off()
+    return figure
+
+
+def marker_maps(cells: AnnData, values: pd.DataFrame, title: str) -> Figure:
+    """Paint the cells of one image with each column of ``values``, from 0 to its brightest."""
+    columns = min(values.shape[1], 4 if values.shape[1] <= 16 else 6)
+    points = obs_columns.positions(cells)[:, :2]
+    nearest, extent = _mosaic(points, _PIXELS_ACROSS_PAGE // max(columns, 2))
+    figure, axes = _grid(list(values), nearest.shape, title, columns)
+    for ax, (_, column) in zip(axes, values.items(), strict=True):
+        picture = np.where(nearest.mask, np.nan, column.to_numpy()[nearest.data])
+        top = max(column.quantile(0.995), 1e-12)
+        ax.imshow(picture, extent=extent, vmin=0, vmax=top, interpolation="none")  # type: ignore[arg-type]
+    style.scale_bar(axes[-1], cells.uns.get("spatial_unit", "units"))
     return figure

@@ -18,8 +18,8 @@ def test_values_are_painted_by_label():
 def test_outlines_follow_the_borders_and_a_flat_image_is_drawn():
     flat = np.ones(MASK.shape)
     figure = image_panels({"a": flat, "b": overlay(flat, MASK)}, "Title", {"b": MASK}, 0.5)
-    assert not figure.axes[0].collections
-    sides = [side.tolist() for side in figure.axes[1].collections[0].get_segments()]
+    assert not figure.axes[0].lines
+    sides = figure.axes[1].lines[0].get_xydata().reshape(-1, 3, 2)[:, :2].tolist()
     assert len(sides) == 5
     assert [[0.5, -0.5], [0.5, 0.5]] in sides
     figure.savefig(io.BytesIO())

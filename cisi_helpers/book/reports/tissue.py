@@ -1,0 +1,192 @@
+"""The reports of ``cisi cluster``, ``cisi annotate`` and ``cisi spatial``."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from cisi_helpers import phenotyping, plots, spatial
+from cisi_helpers.book.reports.page import Page, counted, has_positions
+from cisi_helpers.errors import listing
+from cisi_helpers.names import UNLABELLED
+from cisi_helpers.spatial import obs_columns
+from cisi_helpers.spatial.obs_columns import tally
+
+_PROFILED_CELLS, _MOST_KINDS, _MOST_TYPES, _MOST_CHANGES = 50_000, 100, 40, 12
+_MOST_UNLABELLED = 0.3
+_COMPARED = {
+    "abundance": ("Cell types", "% of the cells"),
+    "contacts": ("Contacts", "% of the contacts"),
+    "odds": ("Odds of contact", "Contacts over those expected (1 is chance)"),
+    "niches": ("Niches", "% of the cells"),
+}
+Tables = Mapping[str, pd.DataFrame]
+
+
+def _kinds(page: Page, cells: AnnData, column: str, values: pd.DataFrame) -> None:
+    """Sizes, marker profiles and maps of clusters or cell types."""
+    kinds, noun = obs_columns.column(cells, column), column.replace("_", " ")
+    counts = tally(obs_columns.images(cells), kinds)
+    sizes, homes, shares = counts.sum(), counts.idxmax(), counts.max() / counts.sum()
+    page.findings.append(
+        f"{cells.n_obs:,} cells fall into {counted(len(sizes), noun)} of {sizes.min():,} to "
+        f"{sizes.max():,} cells. The largest is {sizes.idxmax()!r}."
+    )
+    is_local = (shares > 0.9) & (homes.map(counts.sum(axis=1)) < 0.4 * cells.n_obs) & (sizes >= 50)
+    page.flag(
+        f"{shares[name]:.0%} of {noun} {name!r} lies in image {homes[name]!r}. Check that it is "
+        "biology, and no artefact of staining."
+        for name in sizes.index[is_local]
+    )
+    table = pd.DataFrame({noun: sizes.index, "cells": sizes, "%": 100 * sizes / cells.n_obs})
+    if values.shape[1]:
+        # A sample, in which the smallest kinds are sure to be.
+        rows = np.random.default_rng(0).random(len(kinds)) * len(kinds) < _PROFILED_CELLS
+        rows |= pd.Series(kinds.codes).groupby(kinds.codes).cumcount().to_numpy() < 50
+        profiles = phenotyping.cluster_profiles(values[rows], kinds[rows]).reindex(sizes.index)
+        for name, signed in {"high markers": profiles, "low markers": -profiles}.items():
+            table[name] = [", ".join(r[r > 0.5].nlargest(6).index) for _, r in signed.iterrows()]
+        shown = profiles[sizes.rank(ascending=False, method="first") <= _MOST_KINDS]
+        shown.index = [f"{plots.shorten(name)} ({sizes[name]:,})" for name in shown.index]
+        title, label = f"Markers of each {noun}", "SDs above the median of all cells"
+        figure = plots.heatmap(shown, title, label=label, diverging=True, limits=(-3, 3))
+        page.figure("profiles", figure, f"Medians of {rows.sum():,} cells. Sizes are in brackets.")
+    if len(counts) > 1:
+        table["most are in"] = homes + shares.map(" ({:.0%})".format)
+    page.table(f"Each {noun}", table)
+    if has_positions(cells):
+        page.figure("map", plots.tissue_map(cells, column, f"The commonest {noun}s on the tissue"))
+        figure = plots.category_maps(cells, column, f"Where each {noun} lies")
+        page.figure("maps", figure, f"Each {noun} is shown in the image that has most of it.")
+
+
+def cluster(page: Page, cells: AnnData, values: pd.DataFrame) -> None:
+    """Enough to name every cluster. ``values`` are the markers that were clustered."""
+    page.title = "Clusters"
+    if blank := (cells.obs["cluster"] == "-1").sum():
+        page.concerns.append(f"Cluster -1 holds {counted(blank, 'cell')} without any signal.")
+    if cells.obs["cluster"].nunique() == 1:
+        page.concerns.append("All cells are in one cluster. A smaller `k=` gives more.")
+    _kinds(page, cells, "cluster", values)
+    k = cells.uns["xshift"]["k"]
+    page.findings.append(f"X-shift used K = {k}. Name the clusters in the sheet beside this page.")
+
+
+def annotate(page: Page, cells: AnnData) -> None:
+    """Each type's markers, size and place."""
+    page.title, counts = "Cell types", cells.obs["cell_type"].value_counts()
+    share = counts.get(UNLABELLED, 0) / cells.n_obs
+    if share > _MOST_UNLABELLED:
+        page.concerns.append(f"{share:.0%} of the cells are unlabelled. A type may be missing.")
+    if len(empty := counts.index[counts == 0].difference([UNLABELLED])):
+        page.concerns.append(f"No cell has these types: {listing(empty)}.")
+    _kinds(page, cells, "cell_type", cells.to_df())
+    page.findings.append(f"{share:.1%} of the cells are unlabelled.")
+
+
+def _compare(
+    page: Page, name: str, values: pd.DataFrame, tests: pd.DataFrame, samples: pd.DataFrame
+) -> None:
+    """Draw samples x features, for the features whose ``tests`` come nearest to a change."""
+    features = tests.filter(["cell_type", "type_a", "type_b", "niche"]).astype(str).to_numpy()
+    tests = tests.assign(feature=list(map(" – ".join, features)), size=-tests["change"].abs())
+    order = tests.dropna(subset="change").sort_values(["p_value", "size"])["feature"].unique()
+    order = order[: _MOST_TYPES if name == "abundance" else _MOST_CHANGES]
+    (what, label), found = _COMPARED[name], tests[tests["q_value"] < 0.05]
+    title = f"{found['feature'].nunique()} of {tests['feature'].nunique():,} differ at q < 0.05"
+    title = f"{what}: {title if tests['q_value'].count() else 'the largest changes, untested'}"
+    conditions = [tests["reference"].iloc[0], *tests["condition"].unique()]
+    groups = {each: values.loc[samples["condition"] == each, order].T for each in conditions}
+    notes = {(row.condition, row.feature): f"q = {row.q_value:.2g}" for row in found.itertuples()}
+    ringed = samples.index[samples["doubtful"]]
+    if len(order):
+        figure = plots.dot_rows(groups, title, label, notes, ringed, linear_below=0.1)
+        caption = f"One point per {samples.index.name}, and the clearest change first."
+        rings = " Rings mark those that may be mislabelled." if len(ringed) else ""
+        page.figure(f"conditions_{name}", figure, caption + rings)
+
+
+def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
+    from cisi_helpers.spatial.conditions import find_cohort
+    from cisi_helpers.spatial.label_check import doubtful_labels
+
+    abundance, pairs = tables["conditions_abundance"], tables["interactions"]
+    cohort = find_cohort(cells, abundance["reference"].iloc[0], "condition")
+    unit, sample = "subject" if cohort.has_subjects else "image", cohort.sample_of_cell
+    counts = {"abundance": tally(sample, obs_columns.cell_types(cells))}
+    doubts = doubtful_labels(counts["abundance"], cohort.samples["condition"])
+    samples = cohort.samples.assign(doubtful=cohort.samples.index.isin(doubts.index))
+    page.flag(
+        f"{unit.capitalize()} {samples['subject'][row.Index]!r} may be mislabelled. It is given as "
+        f"{row.given!r} but looks like {row.likely!r}: {row.share:.1%} of its cells are "
+        f"{row.cell_type!r}, against {row.share_given:.1%} in the other {row.given!r} and "
+        f"{row.share_likely:.1%} in {row.likely!r}. The tests below use the given label."
+        for row in doubts.itertuples()
+    )
+    for condition, tests in abundance.groupby("condition", sort=False):
+        sides = f"{condition!r} ({counted(tests['n_condition'].max(), unit)}) against "
+        sides += f"{cohort.reference!r} ({tests['n_reference'].max()})"
+        found = tests[tests["q_value"] < 0.05].sort_values("p_value")
+        changes = "".join(
+            f"; {row.cell_type} from {row.mean_reference:.1%} to {row.mean_condition:.1%}"
+            for row in found[:3].itertuples()
+        )
+        if tests["q_value"].count():
+            outcome = f"a change in the share of {counted(len(found), 'cell type')} at q < 0.05"
+            page.findings.append(f"{sides}: {outcome}{changes}.")
+        else:
+            why = "there are too few" if cohort.has_subjects else "`samples=` does not name the"
+            page.concerns.append(f"{sides} is not tested, as {why} subjects.")
+
+    home = tally(obs_columns.images(cells), sample).idxmax(axis=1).to_numpy()
+    pairs = pairs.assign(judged=pairs["contacts"].where(pairs["expected"] > 0))
+    by_pair = pairs.groupby([home[pairs["image"].cat.codes], "type_a", "type_b"], observed=True)
+    sums = by_pair[["contacts", "judged", "expected"]].sum().unstack(["type_a", "type_b"])
+    counts["contacts"] = sums["contacts"]
+    if "conditions_niches" in tables:
+        counts["niches"] = tally(sample, obs_columns.column(cells, "niche"))
+    measures = {name: 100 * n.div(n.sum(axis=1), axis=0) for name, n in counts.items()}
+    for name, values in (measures | {"odds": sums["judged"] / sums["expected"]}).items():
+        if values.columns.nlevels > 1:
+            values = values.set_axis(values.columns.map(" – ".join), axis=1)
+        _compare(page, name, values, tables[f"conditions_{name}"], samples.rename_axis(unit))
+
+
+def architecture(page: Page, cells: AnnData, tables: Tables) -> None:
+    """Comparisons, odds of contact and niches, from the tables of ``cisi spatial`` by name."""
+    page.title, pairs, graph = "Tissue architecture", tables["interactions"], tables["graph"]
+    types = obs_columns.cell_types(cells)
+    page.findings.append(
+        f"{cells.n_obs:,} cells of {counted(len(types.categories), 'type')} make "
+        f"{graph['edges'].sum():,} contacts in {counted(len(graph), 'image')}."
+    )
+    if "conditions_abundance" in tables:
+        _conditions(page, cells, tables)
+    for relation in ("attraction", "avoidance"):
+        found = pairs[(pairs["relation"] == relation) & (pairs["type_a"] != pairs["type_b"])]
+        by_pair = found.groupby(["type_a", "type_b"], observed=True)["spatial_q_value"]
+        best = by_pair.size()[by_pair.min().sort_values().index].nlargest(2)
+        names = "; ".join(f"{a} and {b} ({counted(n, 'image')})" for (a, b), n in best.items())
+        page.findings.append(f"The most consistent {relation}: {names or 'none at q < 0.05'}.")
+
+    common = pd.Series(types).value_counts().index[:_MOST_TYPES].astype(str)
+    odds = spatial.pair_matrix(pairs).loc[common, common]
+    order, height = spatial.contact_groups(odds).index, 2.4 + 0.2 * len(odds)
+    look: dict = {"label": "Log odds of contact", "diverging": True, "limits": (-2, 2)}
+    figure = plots.heatmap(odds.loc[order, order], "Which cell types touch", **look, height=height)
+    caption = f"The mean of all images, for the {len(odds)} commonest types. Red is above chance."
+    page.figure("odds", figure, caption)
+    page.figure("types", plots.tissue_map(cells, types, "The commonest cell types"))
+    if "niche_composition" in tables:
+        table, niche = tables["niche_composition"], cells.obs["niche"]
+        rings = table.iloc[:, 1:].set_axis(table.iloc[:, 0])
+        main = rings.idxmax(axis=1).astype(str)
+        if len(rings) <= 12:
+            paint, title = niche.map(main.index + ": " + main), "Niches, and their main cell types"
+        else:
+            paint = pd.Categorical(niche.map(main), types.categories)
+            title = f"{len(rings)} niches, in the colour of their main cell type"
+        page.figure("niche_maps", plots.tissue_map(cells, paint, title))
+        title, label = "What each niche is made of", "Share of the neighbours"
+        page.figure("niches", plots.heatmap(rings[order].T, title, label=label))
