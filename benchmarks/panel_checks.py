@@ -75,6 +75,15 @@ def _verdicts(check: FitCheck, fold: Fold, rng: np.random.Generator) -> Iterator
         yield "Swaps found in one image", image == SWAPPED
 
 
+def _dim_slides(check: FitCheck, fold: Fold) -> Iterator[tuple[str, bool]]:
+    """Few ions give values as small as an arcsinh does."""
+    for seed, brightness in enumerate([0.1, 0.1, 0.125, 0.125]):
+        raw = costain(fold.cells, check.barcodes, Slide(True, 0.2, brightness=brightness), seed)[1]
+        for case, values in {"raw": raw, "after arcsinh(x)": np.arcsinh(raw)}.items():
+            refused = check.account(values).finding.verdict == TRANSFORMED
+            yield f"Slides 8 to 10 times dimmer that are called transformed, {case}", refused
+
+
 def _dead_conjugates(
     check: FitCheck, decoder: LearnedDecoder, fold: Fold, rng: np.random.Generator
 ) -> Iterator[tuple[bool, float]]:
@@ -95,7 +104,7 @@ def panel_rows(name: str, folds: list[Fold], barcodes: pd.DataFrame) -> Iterator
     rng, verdicts, dead = np.random.default_rng(7), [], []
     for fold in folds:
         check = FitCheck(barcodes).fit(fold.training)
-        verdicts += _verdicts(check, fold, rng)
+        verdicts += [*_verdicts(check, fold, rng), *_dim_slides(check, fold)]
         decoder = LearnedDecoder(barcodes, N_STEPS).fit(fold.training)
         dead += _dead_conjugates(check, decoder, fold, rng)
     for case, right in pd.DataFrame(verdicts).groupby(0, sort=False)[1]:

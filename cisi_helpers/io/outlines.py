@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from math import isfinite
 from pathlib import Path
 
@@ -37,13 +38,21 @@ def mask_of_each_image(cells: AnnData, masks: Path) -> dict[str, Path]:
     return {name: files[0] for name, files in found.items()}
 
 
+def _corners(ring: np.ndarray) -> list:
+    """A closed ring without the points along its straight sides, which are half of all."""
+    turns = np.ones(len(ring), bool)
+    turns[1:-1] = (ring[:-2] + ring[2:] != 2 * ring[1:-1]).any(axis=1)
+    return ring[turns].tolist()
+
+
 def _polygons(inside: np.ndarray, top: int, left: int) -> list:
     """The parts of a cell, each as an outer ring and its holes. Pixel (0, 0) spans 0 to 1."""
     framed = np.zeros(np.add(inside.shape, 2))
     framed[1:-1, 1:-1] = inside
     parts = contourpy.contour_generator(z=framed, fill_type="OuterOffset").filled(0.5, 2)
+    origin = np.array([left - 0.5, top - 0.5])
     return [
-        [ring.tolist() for ring in np.split(np.add(points, (left - 0.5, top - 0.5)), starts[1:-1])]
+        [_corners(points[start:stop] + origin) for start, stop in pairwise(starts)]
         for points, starts in zip(*parts, strict=True)
     ]
 

@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cisi_helpers.datasets import simulate_imc_cells
+from cisi_helpers.datasets import published_barcodes, simulate_imc_cells, training_cells
 from cisi_helpers.errors import InputError
 from cisi_helpers.sensing import (
     FitCheck,
+    Slide,
     assign_metals,
     compress,
     costain,
@@ -49,6 +50,20 @@ def test_only_the_swapped_image_is_named(cells, barcodes, check):
 def test_transformed_values(cells, barcodes, check, transform):
     composites = costain(cells.iloc[2500:], barcodes, "bright slide", 0)[1]
     assert check.check(transform(composites))["verdict"].item() == "transformed values"
+
+
+def test_a_dim_slide_is_told_from_an_arcsinh_with_values_as_small(real_data):
+    real_data("cisi-imc/training_sce_demo.h5ad")
+    cells, barcodes = training_cells(), published_barcodes()
+    tissue = cells.obs["subject"].cat.codes.isin([0, 4, 8])
+    check = FitCheck(barcodes).fit(cells.to_df()[~tissue])
+    for seed, brightness in enumerate([0.1, 0.125, 0.17]):
+        dim = Slide(shot_noise=True, conjugate_error=0.2, brightness=brightness)
+        raw = costain(cells.to_df()[tissue], barcodes, dim, seed)[1]
+        assert check.account(raw).finding.verdict != "transformed values"
+    bright = costain(cells.to_df()[tissue], barcodes, random_state=0)[1]
+    for values in (np.arcsinh(bright / 5), np.arcsinh(raw), np.sqrt(raw)):
+        assert check.account(values).finding.verdict == "transformed values"
 
 
 def test_failed_conjugates_are_often_named(cells, barcodes, check):

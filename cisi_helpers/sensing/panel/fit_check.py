@@ -30,6 +30,7 @@ ALL_IMAGES = "all images"
 FITS, TOO_FEW, EMPTY, TOO_DIM = "fits", "too few cells", "empty channel", "too dim"
 SWAPPED, TRANSFORMED, CONJUGATE = "swapped channels", "transformed values", "failed conjugate"
 UNLIKE = "unlike the training cells"
+_TRANSFORMATIONS = "arcsinh, logarithm or square root"
 REFUSALS = {
     TRANSFORMED: "look transformed ({}), and only raw intensities add up. Give the raw values, or "
     "add `raw=True` if these are.",
@@ -40,10 +41,16 @@ REFUSALS = {
 _RUN_ALARM, _IMAGE_ALARM = 0.2, 0.5
 # The model dislikes long tails, so undoing even a real transformation may lose a little: this
 # much for each channel of a square root, and this share of what sinh stretches.
-_ROOT_ALLOWANCE, _SINH_ALLOWANCE = 0.04, 0.25
+_ROOT_ALLOWANCE, _SINH_ALLOWANCE = 0.04, 0.05
+# The same share for the brightest cells. It is smaller if the slide is as noisy as a count of so
+# few ions would be in cells of this many pixels, as its small values then need no other cause.
+_TAIL_ALLOWANCE, _DIM_TAIL_ALLOWANCE, _LARGE_CELL = 0.55, 0.25, 170
+_HOPELESS = -1.0  # nats per cell that a square root loses before any fit
 _CELLS_PER_IMAGE, _CELLS_OF_RUN, _SWAPS_TRIED = 300, 3000, 8
 _LARGEST_LOGARITHM, _MOST_NOISE = 20, 0.3
-_DEAD, _WEAK, _WITNESSES = 0.28, 0.35, 2
+# A conjugate is dead, or weak, below these shares of the strongest conjugate of its antibody.
+_DEAD_SHARE, _WEAK_SHARE = 0.28, 0.35
+_WITNESSES = 2
 _COST_OF_DEATH, _MOST_SUSPECTS = 0.01, 6  # in nats per cell; and conjugates
 
 
@@ -80,12 +87,24 @@ class _Reading(NamedTuple):
     stretch: np.ndarray  # the log Jacobian of each cell
     alarm: float  # the gain that counts as a fault
 
+    def gains(self, model: SlideModel, plain: np.ndarray) -> np.ndarray:
+        """What each of the first cells gains over its ``plain`` log density."""
+        return model.log_density(self.values[: len(plain)]) + self.stretch[: len(plain)] - plain
+
     def evidence(self, model: SlideModel, plain: np.ndarray) -> float:
-        """From the first cells' gain over their ``plain`` log density. None may count for much."""
-        gains = model.log_density(self.values[: len(plain)]) + self.stretch[: len(plain)] - plain
-        gains = gains.clip(-6, 6)
+        """From the mean gain, in which no cell may count for much."""
+        gains = self.gains(model, plain).clip(-6, 6)
         sure = gains.mean() - gains.std() / np.sqrt(len(gains))
         return float(1 + (sure - self.alarm) / abs(self.alarm))
+
+    def tail_evidence(self, model: SlideModel, plain: np.ndarray, as_given: SlideModel) -> float:
+        """From the brightest 2% of the cells, the only ones that a mild arcsinh bends."""
+        brightest = np.argsort(self.values[: len(plain)].max(axis=1))[-max(15, len(plain) // 50) :]
+        stretch = self.stretch[brightest]
+        lost = (-self.gains(model, plain)[brightest]).clip(-3 * stretch, 3 * stretch)
+        is_dim = as_given.noise * as_given.scales.mean() * _LARGE_CELL > 1
+        allowance = _DIM_TAIL_ALLOWANCE if is_dim else _TAIL_ALLOWANCE
+        return float(2 - lost.sum() / stretch.sum() / allowance)
 
 
 @dataclass(eq=False, repr=False)
@@ -119,8 +138,10 @@ class FitCheck(Estimator):
 
     def account(self, composites: pd.DataFrame) -> Account:
         """Fit the model to the cells x channels of one staining run."""
+        return self._account(check_composites(composites, self.barcodes.index).to_numpy())
+
+    def _account(self, everything: np.ndarray) -> Account:
         self._require_fitted()
-        everything = check_composites(composites, self.barcodes.index).to_numpy()
         values = self._sample(everything, MOST_CELLS)
         finding, order = self._plain_fault(everything), np.arange(values.shape[1])
         if len(values) < MIN_CELLS:
@@ -135,7 +156,7 @@ class FitCheck(Estimator):
         # Only the ratio of an antibody's conjugates shows. The sound ones keep the result's unit.
         labelled = (self.shares_ > 0) & (self.plan_.mixing > 0)
         factors = labelled * model.mixing / np.where(labelled, self.plan_.mixing, 1)
-        sound = np.interp(factors / factors.max(axis=0), [_DEAD, 2 * _DEAD], [0, 1])
+        sound = np.interp(factors / factors.max(axis=0), [_DEAD_SHARE, 2 * _DEAD_SHARE], [0, 1])
         units = np.average(factors, axis=0, weights=sound)
         # Their scatter tells how far their mean may be off.
         scatter = (sound * (factors / units - 1) ** 2).sum() / max(1, (sound.sum(axis=0) - 1).sum())
@@ -143,7 +164,7 @@ class FitCheck(Estimator):
         dead = conjugates[conjugates["verdict"] == "dead"]
         if finding.verdict == FITS and len(dead):
             names = ", ".join(f"{p} in {c}" for p, c in dead[["protein", "channel"]].to_numpy())
-            finding = Finding(CONJUGATE, names, _DEAD / max(dead["strength"].min(), 0.01))
+            finding = Finding(CONJUGATE, names, _DEAD_SHARE / max(dead["strength"].min(), 0.01))
         by_row = {name: getattr(model, name)[order] for name in ("mixing", "scales", "background")}
         model = model._replace(**by_row)
         return Account(finding, conjugates, model, units, np.sqrt(scatter / sound.sum(axis=0)))
@@ -171,8 +192,8 @@ class FitCheck(Estimator):
             has the verdict of the run. Columns: ``cells``, ``verdict``, ``detail`` and
             ``evidence``, which is above 1 for a fault.
         """
-        run = account or self.account(composites)
         values = check_composites(composites, self.barcodes.index).to_numpy()
+        run = account or self._account(values)
         labels = pd.Series([] if images is None else np.asarray(images))
         members = labels.groupby(labels).indices
         found = {ALL_IMAGES: (len(values), *run.finding)}
@@ -235,22 +256,26 @@ class FitCheck(Estimator):
             evidence = other.evidence(self.plan_.as_bright_as(other.values), planned)
             return (evidence - 1) * abs(other.alarm)
 
-        kinds = {SWAPPED: self._swaps(values, _RUN_ALARM), TRANSFORMED: _transformations(values)}
-        for verdict, readings in kinds.items():
-            for other in sorted(readings, key=promise)[-1:]:
-                refit = self.plan_.fit(other.values)
-                evidence.append(other.evidence(refit, fitted))
-                if evidence[-1] > 1:
-                    finding = Finding(verdict, other.detail, evidence[-1])
-                    return finding, refit if verdict == SWAPPED else model, other.order
-        finding = Finding(UNLIKE if evidence[0] > 1 else FITS, "", max(evidence))
-        return finding, model, np.arange(values.shape[1])
+        for swap in sorted(self._swaps(values, _RUN_ALARM), key=promise)[-1:]:
+            refit = self.plan_.fit(swap.values)
+            evidence.append(swap.evidence(refit, fitted))
+            if evidence[-1] > 1:
+                return Finding(SWAPPED, swap.detail, evidence[-1]), refit, swap.order
+        if promise(squares := _undo_root(values)) > _HOPELESS:
+            evidence.append(squares.evidence(self.plan_.fit(squares.values), fitted))
+        # Below 1, arcsinh is as good as linear.
+        if np.quantile(values, 0.999) > 1 and values.max() < _LARGEST_LOGARITHM:
+            refit = self.plan_.fit((sinh := _undo_arcsinh(values)).values)
+            evidence += [sinh.evidence(refit, fitted), sinh.tail_evidence(refit, fitted, model)]
+        if max(evidence[1:], default=0) > 1:
+            return Finding(TRANSFORMED, squares.detail, max(evidence[1:])), model, squares.order
+        return Finding(UNLIKE if evidence[0] > 1 else FITS, "", max(evidence)), model, squares.order
 
     def _fewest_dead(self, values: np.ndarray, model: SlideModel) -> SlideModel:
         """Failures that leave the same channel look alike, so try each as the only one."""
 
         def dead(model: SlideModel) -> np.ndarray:
-            return np.argwhere((self.shares_ > 0) & (self._strengths(model) < _DEAD))
+            return np.argwhere((self.shares_ > 0) & (self._strengths(model) < _DEAD_SHARE))
 
         def merit(model: SlideModel) -> float:
             fit = model.log_density(values[:_CELLS_OF_RUN]).mean()
@@ -263,7 +288,7 @@ class FitCheck(Estimator):
         suspects = [pair for pair in np.argwhere(self.shares_) if left(*pair) in remains]
         for channel, protein in suspects if 1 < len(suspects) <= _MOST_SUSPECTS else ():
             mixing = self.plan_.mixing.copy()
-            mixing[channel, protein] *= _DEAD / 10
+            mixing[channel, protein] *= _DEAD_SHARE / 10
             models.append(self.plan_._replace(mixing=mixing).fit(values))
         return max(models, key=merit)
 
@@ -299,9 +324,9 @@ class FitCheck(Estimator):
             rest = np.maximum(signals.sum(axis=2) / 2, model.scales)
             witnesses = n_cells * model.weights @ (signals > rest[:, :, None]).any(axis=1)
             relative = self._strengths(model)
-            seen = (witnesses >= _WITNESSES) | (labelled & (relative < _DEAD)).any(axis=0)
+            seen = (witnesses >= _WITNESSES) | (labelled & (relative < _DEAD_SHARE)).any(axis=0)
             strength = np.where(seen & (labelled.sum(axis=0) > 1), relative, np.nan)
-        cases = [strength < _DEAD, strength < _WEAK, strength >= _WEAK]
+        cases = [strength < _DEAD_SHARE, strength < _WEAK_SHARE, strength >= _WEAK_SHARE]
         verdicts = np.select(cases, ["dead", "weak", "sound"], "unknown")
         return conjugate_table(self.barcodes, strength=strength.round(3), verdict=verdicts)
 
@@ -314,17 +339,17 @@ def conjugate_table(barcodes: pd.DataFrame, **matrices: ArrayLike) -> pd.DataFra
     return pd.DataFrame(names | entries)
 
 
-def _transformations(values: np.ndarray) -> Iterator[_Reading]:
-    """Undo a square root, and an arcsinh or logarithm of any cofactor."""
-    detail, order = "arcsinh, logarithm or square root", np.arange(values.shape[1])
-    offset = 0.1 * values.mean()
-    stretch = np.log(2 * values + offset).sum(axis=1)
-    squares = values * (values + offset)
-    yield _Reading(detail, squares, order, stretch, -_ROOT_ALLOWANCE * len(order))
-    # Below 1, arcsinh is as good as linear.
-    if np.quantile(values, 0.999) > 1 and values.max() < _LARGEST_LOGARITHM:
-        stretch = np.log(np.cosh(values)).sum(axis=1)
-        yield _Reading(detail, np.sinh(values), order, stretch, -_SINH_ALLOWANCE * stretch.mean())
+def _undo_root(values: np.ndarray) -> _Reading:
+    offset, order = 0.1 * values.mean(), np.arange(values.shape[1])
+    squares, stretch = values * (values + offset), np.log(2 * values + offset).sum(axis=1)
+    return _Reading(_TRANSFORMATIONS, squares, order, stretch, -_ROOT_ALLOWANCE * len(order))
+
+
+def _undo_arcsinh(values: np.ndarray) -> _Reading:
+    """Of any cofactor. This also all but undoes a logarithm."""
+    stretch, order = np.log(np.cosh(values)).sum(axis=1), np.arange(values.shape[1])
+    alarm = -_SINH_ALLOWANCE * stretch.mean()
+    return _Reading(_TRANSFORMATIONS, np.sinh(values), order, stretch, alarm)
 
 
 def _logs(values: np.ndarray) -> np.ndarray:
