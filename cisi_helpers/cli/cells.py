@@ -7,10 +7,12 @@ import typer
 
 from cisi_helpers import pipeline  # its contents load on first use
 from cisi_helpers.cli.image_options import ImageOptions, image_options, raise_failures
+from cisi_helpers.cli.reports import Report, reported
 from cisi_helpers.cli.terminal import progress_bar, tell
 from cisi_helpers.errors import listing
 
 
+@reported
 @image_options
 def command(
     images: Annotated[
@@ -24,6 +26,7 @@ def command(
         Path, typer.Option(help="The cell table: .h5ad, .csv or .parquet. Masks go beside it.")
     ],
     *,
+    report: Report,
     reading: ImageOptions,
 ) -> None:
     """Correct, segment and measure images. Run it again to resume after an interruption."""
@@ -41,5 +44,6 @@ def command(
         f"{cells.obsm['spatial'].shape[1]}D positions in {cells.uns['spatial_unit']}. "
         f"The masks are in {outcome.masks}."
     )
+    report("cells", outcome)
     advice = "Put that right and run the command again: finished images are not redone."
     raise_failures(outcome.failed, "The table lacks these:", advice)

@@ -6,11 +6,11 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cisi_helpers.cli.options import Columns, split_names, under
+from cisi_helpers.cli.options import Columns, replace_parameter, split_names, under
 from cisi_helpers.errors import InputError
 
 if TYPE_CHECKING:
@@ -133,8 +133,7 @@ def image_options(command: Callable[..., None]) -> Callable[..., None]:
 
     ``--channels`` is also ``--channel-names``, and only that if the command has its own.
     """
-    own = dict(signature(command).parameters)
-    del own["reading"]
+    own = signature(command).parameters
     flags = ["--channels"] * ("channels" not in own) + ["--channel-names"]
     kinds = {field.name: (field.type, field.default) for field in fields(ImageOptions)}
     kinds["channel_names"] = Annotated[str | None, under(_FILES, _CHANNELS, *flags)], None
@@ -148,10 +147,7 @@ def image_options(command: Callable[..., None]) -> Callable[..., None]:
         reading = ImageOptions(*(arguments.pop(option.name) for option in added))
         command(**arguments, reading=reading)
 
-    parameters = [*own.values(), *added]
-    with_images.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    with_images.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_images
+    return replace_parameter(with_images, "reading", added)
 
 
 def raise_failures(failed: dict[str, str], lead: str, advice: str) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from cisi_helpers import datasets, io, sensing  # their contents load on first use
 from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options, split_names
+from cisi_helpers.cli.reports import Report, reported
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import result_file
@@ -96,6 +97,7 @@ def _counts(text: str) -> list[int]:
     return [int(item) for item in split_names(text)]
 
 
+@reported
 @column_options
 def design(
     cells: CellsArgument,
@@ -130,6 +132,7 @@ def design(
     seed: SeedOption = 0,
     replace: ReplaceOption = False,
     *,
+    report: Report,
     columns: Columns,
 ) -> None:
     """Design barcodes from training cells, and write a panel folder with decoders and accuracy."""
@@ -181,8 +184,10 @@ def design(
         if counts:
             io.write_table(sweep.round(3), draft / CHANNEL_SWEEP, index=True)
     report_panel(panel, out)
+    report("design", panel, sweep if counts else None)
 
 
+@reported
 @column_options
 def calibrate(
     costained: Annotated[
@@ -197,6 +202,7 @@ def calibrate(
     seed: SeedOption = 0,
     replace: ReplaceOption = False,
     *,
+    report: Report,
     columns: Columns,
 ) -> None:
     """Fit the real mixing from a co-stained slide, and write a panel with refitted decoders."""
@@ -214,6 +220,7 @@ def calibrate(
     report_panel(calibrated, out)
     if after < before - 0.005:
         tell(f"Calibration made decoding worse on this slide. Keep using {panel}.")
+    report("calibrate", calibrated, cells, seed)
 
 
 def _runs(cells: "AnnData", column: str | None, name: str) -> dict[str, Any]:
@@ -252,6 +259,7 @@ def _report(verdicts: "pd.DataFrame", conjugates: "pd.DataFrame | None") -> None
             tell(f"  {row.protein} in {row.channel} is {row.verdict} in {row.run}; decoded around.")
 
 
+@reported
 @column_options
 def decode(
     composites: Annotated[Path, typer.Argument(help="A cell table with the panel's channels.")],
@@ -272,6 +280,7 @@ def decode(
         str | None, typer.Option(help="The column of staining runs. By default there is one run.")
     ] = None,
     *,
+    report: Report,
     columns: Columns,
 ) -> None:
     """Adapt the panel to the slide, check each image, and decode the channels into proteins."""
@@ -323,3 +332,4 @@ def decode(
     if passed := list(decoded.var_names[~decoded.var["decoded"]]):
         tell(f"Passed through: {listing(passed, 30)}.")
     tell(f"Wrote {decoded.n_vars} markers of {decoded.n_obs:,} cells to {out}.")
+    report("decode", chosen, cells, decoded)

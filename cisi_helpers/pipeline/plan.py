@@ -18,7 +18,7 @@ from cisi_helpers.io.images.codex import CodexRegion
 from cisi_helpers.io.images.finding import Study, find_images
 from cisi_helpers.io.images.masks import choose_mask, index_masks, mask_files
 from cisi_helpers.io.images.tiff import read_whole
-from cisi_helpers.names import match_names, name_key
+from cisi_helpers.names import as_list, match_names, name_key
 from cisi_helpers.pipeline.tasks import fingerprint
 
 SAME_SCALE = 1.02  # pixel sizes within this factor count as one
@@ -113,7 +113,7 @@ def pick_channels(
 ) -> list[int]:
     """The channels that are chosen by name or number, or else stated, or else guessed."""
     stated = [name for name in stated if name not in image.composites]
-    names = [chosen] if isinstance(chosen, str) else stated if chosen is None else chosen
+    names = stated if chosen is None else as_list(chosen)
     places = []
     for name in map(str, names):
         is_name = name_key(name) in map(name_key, image.channels)

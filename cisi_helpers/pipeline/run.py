@@ -21,8 +21,8 @@ from cisi_helpers.io.images.masks import mask_files
 from cisi_helpers.parallel import Progress
 from cisi_helpers.pipeline import measuring, plan, tasks
 from cisi_helpers.pipeline.plan import ImageWork, Settings, explain, no_image_left
-from cisi_helpers.pipeline.stages import CELLS, MASK, Stages
-from cisi_helpers.pipeline.tasks import Workers, is_whole, load, workspace
+from cisi_helpers.pipeline.stages import CELLS, MASK, PREVIEW, Stages
+from cisi_helpers.pipeline.tasks import Arrays, Workers, is_whole, load, workspace
 
 _N_VOTERS = 8  # images whose cell sizes are pooled
 
@@ -44,12 +44,15 @@ class Outcome:
         Why an image, or some of its tiles, was left out, by the image's name.
     notes : list of str
         What was decided or passed over on the way.
+    previews : dict
+        A small picture of each image's stains and mask, for the report.
     """
 
     cells: AnnData
     masks: Path
     failed: dict[str, str]
     notes: list[str]
+    previews: dict[str, Arrays]
 
 
 def cells_from_images(
@@ -122,7 +125,7 @@ def cells_from_images(
         write_cells(run.cells, results.enter_context(result_file(out, inputs)))
         if writes_masks:
             run.copy_masks(results.enter_context(result_folder(masks, inputs)))
-    return Outcome(run.cells, masks, study.failed, study.notes)
+        return Outcome(run.cells, masks, study.failed, study.notes, run.previews())
 
 
 @dataclass
@@ -141,6 +144,9 @@ class Run:
             raise no_image_left(self.study.failed, self.study.notes)
         self.images = {name: self.images[name] for name in done}
         return done
+
+    def previews(self) -> dict[str, Arrays]:
+        return {name: load(results / PREVIEW) for name, (_, results) in self.images.items()}
 
     def copy_masks(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

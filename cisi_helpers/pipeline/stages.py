@@ -17,9 +17,10 @@ from cisi_helpers.io.images.masks import open_mask
 from cisi_helpers.pipeline import labelling, measuring
 from cisi_helpers.pipeline.mosaic import align_tiles
 from cisi_helpers.pipeline.plan import ImageWork
+from cisi_helpers.pipeline.preview import preview
 from cisi_helpers.pipeline.tasks import Arrays, Workers, fingerprint, is_whole, load
 
-CELLS, MASK = "cells.npz", "mask.tiff"
+CELLS, MASK, PREVIEW = "cells.npz", "mask.tiff", "preview.npz"
 _FILTER_REACH = 4
 
 
@@ -40,7 +41,7 @@ class Stages:
     def find_cells(self, diameter: float) -> Path:
         """Take the image through all stages, and return the folder with its mask and cells."""
         folder = self.folder / fingerprint(diameter)
-        if not self.damage and is_whole(folder / CELLS) and is_whole(folder / MASK):
+        if not self.damage and all(is_whole(folder / name) for name in (CELLS, MASK, PREVIEW)):
             return folder
         work, image = self.work, self.prepare()
         folder = self.folder / fingerprint(diameter)
@@ -51,6 +52,8 @@ class Stages:
             self.segment(image, diameter, folder)
         extras = {"diameter": diameter, "notes": self.notes}
         self.measure(work, image, folder / MASK, folder, extras)
+        mask = open_mask(folder / MASK)
+        self.workers.run(folder / PREVIEW, preview, work, image, mask, folder / CELLS)
         self.free_scratch()
         return folder
 

@@ -26,6 +26,8 @@ def test_the_table_and_the_masks_describe_the_same_cells(suffix, cisi, images, t
         assert len(obs) > 20
         np.testing.assert_array_equal(np.bincount(mask.ravel())[obs["label"]], obs["area"])
     assert {path.name for path in tmp_path.glob("[!.]*")} == {
+        "cells_report.html",
+        "cells_report_figures",
         "images",
         "cells_masks",
         f"cells.{suffix}",
