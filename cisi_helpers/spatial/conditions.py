@@ -245,8 +245,11 @@ def compare_abundance(
 
     The other parameters and the result are as in :func:`compare_conditions`.
     """
+    return _abundance(cells, of, find_cohort(cells, reference, by))
+
+
+def _abundance(cells: AnnData, of: str, cohort: Cohort) -> pd.DataFrame:
     kinds = obs_columns.cell_types(cells) if of == "cell_type" else obs_columns.column(cells, of)
-    cohort = find_cohort(cells, reference, by)
     counts = obs_columns.tally(cohort.sample_of_cell, kinds).to_numpy()
     return compare_samples(cohort, pd.DataFrame({of: kinds.categories}), counts)
 
@@ -330,7 +333,7 @@ def compare_conditions(
     odds = compare_samples(cohort, pairs, judged, expected)
     log_odds = np.log((judged + 0.5) / np.where(expected >= _FEWEST_EXPECTED, expected, np.nan))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    abundance = compare_abundance(cells, "cell_type", reference, by=by)
+    abundance = _abundance(cells, "cell_type", cohort)
     chi = _chi(cohort, {"contacts": shares, "odds": log_odds})
     drivers = contacts[["condition", "reference", "type_a", "type_b", "change"]].assign(
         from_abundance=contacts["change"] - odds["change"], from_attraction=odds["change"]

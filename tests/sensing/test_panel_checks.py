@@ -52,6 +52,11 @@ def test_transformed_values(cells, barcodes, check, transform):
     assert check.check(transform(composites))["verdict"].item() == "transformed values"
 
 
+def test_values_known_to_be_linear_are_not_called_transformed(cells, barcodes, check):
+    roots = np.sqrt(costain(cells.iloc[2500:], barcodes, "bright slide", 0)[1])
+    assert check.account(roots, linear=True).finding.verdict != "transformed values"
+
+
 def test_a_dim_slide_is_told_from_an_arcsinh_with_values_as_small(real_data):
     real_data("cisi-imc/training_sce_demo.h5ad")
     cells, barcodes = training_cells(), published_barcodes()

@@ -45,6 +45,7 @@ _ROOT_ALLOWANCE, _SINH_ALLOWANCE = 0.04, 0.05
 # The same share for the brightest cells. It is smaller if the slide is as noisy as a count of so
 # few ions would be in cells of this many pixels, as its small values then need no other cause.
 _TAIL_ALLOWANCE, _DIM_TAIL_ALLOWANCE, _LARGE_CELL = 0.55, 0.25, 170
+_BRIGHTEST_SLIDE = 8  # times the training cells; squares beyond that must gain as much as a swap
 _HOPELESS = -1.0  # nats per cell that a square root loses before any fit
 _CELLS_PER_IMAGE, _CELLS_OF_RUN, _SWAPS_TRIED = 300, 3000, 8
 _LARGEST_LOGARITHM, _MOST_NOISE = 20, 0.3
@@ -136,11 +137,14 @@ class FitCheck(Estimator):
         self.outline_ = _logs(cells @ mixing.T * rng.lognormal(0, 0.2, (len(cells), len(mixing))))
         return self
 
-    def account(self, composites: pd.DataFrame) -> Account:
-        """Fit the model to the cells x channels of one staining run."""
-        return self._account(check_composites(composites, self.barcodes.index).to_numpy())
+    def account(self, composites: pd.DataFrame, linear: bool = False) -> Account:
+        """Fit the model to the cells x channels of one staining run.
 
-    def _account(self, everything: np.ndarray) -> Account:
+        ``linear`` says that the values are known not to be an arcsinh, logarithm or square root.
+        """
+        return self._account(check_composites(composites, self.barcodes.index).to_numpy(), linear)
+
+    def _account(self, everything: np.ndarray, linear: bool = False) -> Account:
         self._require_fitted()
         values = self._sample(everything, MOST_CELLS)
         finding, order = self._plain_fault(everything), np.arange(values.shape[1])
@@ -149,7 +153,7 @@ class FitCheck(Estimator):
         with one_blas_thread():
             model = self.plan_.fit(values)
             if finding is None:
-                finding, model, order = self._best_reading(values, model)
+                finding, model, order = self._best_reading(values, model, linear)
             if finding.verdict == FITS:
                 model = self._fewest_dead(values, model)
 
@@ -245,7 +249,7 @@ class FitCheck(Estimator):
             yield _Reading(detail, values[:, orders[k]], orders[k], np.zeros(len(values)), alarm)
 
     def _best_reading(
-        self, values: np.ndarray, model: SlideModel
+        self, values: np.ndarray, model: SlideModel, linear: bool
     ) -> tuple[Finding, SlideModel, np.ndarray]:
         """The run's verdict, with the model and the order of channels to decode it by."""
         first, evidence = values[:_CELLS_OF_RUN], [float(model.noise / _MOST_NOISE)]
@@ -261,10 +265,11 @@ class FitCheck(Estimator):
             evidence.append(swap.evidence(refit, fitted))
             if evidence[-1] > 1:
                 return Finding(SWAPPED, swap.detail, evidence[-1]), refit, swap.order
-        if promise(squares := _undo_root(values)) > _HOPELESS:
+        squares = _undo_root(values, self.plan_.scales.mean())
+        if not linear and promise(squares) > _HOPELESS:
             evidence.append(squares.evidence(self.plan_.fit(squares.values), fitted))
         # Below 1, arcsinh is as good as linear.
-        if np.quantile(values, 0.999) > 1 and values.max() < _LARGEST_LOGARITHM:
+        if not linear and np.quantile(values, 0.999) > 1 and values.max() < _LARGEST_LOGARITHM:
             refit = self.plan_.fit((sinh := _undo_arcsinh(values)).values)
             evidence += [sinh.evidence(refit, fitted), sinh.tail_evidence(refit, fitted, model)]
         if max(evidence[1:], default=0) > 1:
@@ -339,10 +344,13 @@ def conjugate_table(barcodes: pd.DataFrame, **matrices: ArrayLike) -> pd.DataFra
     return pd.DataFrame(names | entries)
 
 
-def _undo_root(values: np.ndarray) -> _Reading:
+def _undo_root(values: np.ndarray, usual: float) -> _Reading:
+    """Uniform tissue also varies as little as roots do, but stays about as bright as ``usual``."""
     offset, order = 0.1 * values.mean(), np.arange(values.shape[1])
     squares, stretch = values * (values + offset), np.log(2 * values + offset).sum(axis=1)
-    return _Reading(_TRANSFORMATIONS, squares, order, stretch, -_ROOT_ALLOWANCE * len(order))
+    is_plausible = squares.mean() < _BRIGHTEST_SLIDE * usual
+    alarm = -_ROOT_ALLOWANCE * len(order) if is_plausible else _RUN_ALARM
+    return _Reading(_TRANSFORMATIONS, squares, order, stretch, alarm)
 
 
 def _undo_arcsinh(values: np.ndarray) -> _Reading:
