@@ -64,6 +64,8 @@ def _write(out: Path, context: typer.Context, name: str, results: tuple) -> None
 
     page = reports.draw(getattr(reports, name), *results)
     page.findings, page.concerns = ([*map(with_flags, x)] for x in (page.findings, page.concerns))
+    if page.failure:
+        tell(f"Warning: {page.failure}")
     about = (out.resolve().name, *_as_typed(context))
     if out.is_dir():
         path = out / "report.html"

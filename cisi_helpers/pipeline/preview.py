@@ -17,7 +17,7 @@ def preview(work: ImageWork, image: Image, mask: Image, cells: Path) -> Arrays:
     """Cut out the surroundings of the most central cell, as the segmentation saw them.
 
     Returns ``stains`` (nuclei and membranes, Y, X) in 255ths of their ``tops``, the ``mask``, its
-    ``pixel_size`` (0 if unknown), the image's ``shape``, and the ``window`` (top, left, side).
+    ``pixel_size`` (0 if unknown), and the whole image's ``shape``.
     """
     found, centre, side = load(cells, "spatial", "area"), np.array(image.shape) // 2, _MOST_PIXELS
     if len(found["area"]):
@@ -41,5 +41,4 @@ def preview(work: ImageWork, image: Image, mask: Image, cells: Path) -> Arrays:
         "mask": labels.astype(np.uint16),  # enough to tell neighbours apart, in half the memory
         "pixel_size": np.array(step * image.pixel_size[1] if image.pixel_size else 0),
         "shape": np.array(image.shape),
-        "window": np.array([top, left, side]),
     }

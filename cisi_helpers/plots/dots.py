@@ -35,10 +35,11 @@ def dot_rows(
     """
     names = next(iter(groups.values())).index
     colours = dict(zip(groups, style.PALETTE * len(groups), strict=False))
-    figure, ax = style.subplots(title, height=1.2 + len(names) * min(0.6, 0.1 + 0.09 * len(groups)))
+    lines = len(groups) if any(table.shape[1] > 1 for table in groups.values()) else 1
+    figure, ax = style.subplots(title, height=1.2 + len(names) * min(0.6, 0.08 + 0.1 * lines))
     margin = ax.get_yaxis_transform()
     for place, (group, table) in enumerate(groups.items()):
-        y = np.arange(len(names)) + 0.85 * ((place + 0.5) / len(groups) - 0.5)
+        y = np.arange(len(names)) + 0.85 * ((place % lines + 0.5) / lines - 0.5)
         ax.plot(table.to_numpy(float).ravel(), y.repeat(table.shape[1]), "o", ms=5, mew=0)
         ax.lines[-1].set(color=colours[group], alpha=0.85, clip_on=False)
         for column in table.columns.intersection(list(ringed)):

@@ -277,14 +277,13 @@ def category_maps(cells: AnnData, column: str, title: str) -> Figure:
 
 
 def marker_maps(cells: AnnData, values: pd.DataFrame, title: str) -> Figure:
-    """Paint the cells of one image with each column of ``values``, from 0 to its brightest."""
+    """Paint the cells of one image with each column of ``values``, on a scale from 0 to 1."""
     columns = min(values.shape[1], 4 if values.shape[1] <= 16 else 6)
     points = obs_columns.positions(cells)[:, :2]
     nearest, extent = _mosaic(points, _PIXELS_ACROSS_PAGE // max(columns, 2))
     figure, axes = _grid(list(values), nearest.shape, title, columns)
     for ax, (_, column) in zip(axes, values.items(), strict=True):
         picture = np.where(nearest.mask, np.nan, column.to_numpy()[nearest.data])
-        top = max(column.quantile(0.995), 1e-12)
-        ax.imshow(picture, extent=extent, vmin=0, vmax=top, interpolation="none")  # type: ignore[arg-type]
+        ax.imshow(picture, extent=extent, vmin=0, vmax=1, interpolation="none")  # type: ignore[arg-type]
     style.scale_bar(axes[-1], cells.uns.get("spatial_unit", "units"))
     return figure

@@ -14,69 +14,80 @@ from cisi_helpers.spatial import obs_columns
 if TYPE_CHECKING:
     from cisi_helpers.pipeline import Outcome
 
-# An image stands out if it is this many times above or below the median, and 3.5 robust SDs too.
-_FOLDS = {"cell density": 3.0, "cell size": 1.6, "brightness": 3.0}
-_MOST_PICTURES, _MOST_CELLS = 6, 200_000
+# An image stands out if it is this many times above or below the median, and 3 robust SDs too.
+_FOLDS = pd.Series({"cell density": 3.0, "cell size": 1.6, "nuclear stain": 4.0, "brightness": 3.0})
+_MOST_PICTURES, _MOST_ROWS, _MOST_CELLS = 6, 40, 200_000
+BRIGHTNESS = "Brightness is that of the median channel, against the median image."
 
 
 def standing_out(measures: pd.DataFrame) -> pd.Series:
-    """What is unusual about each of the images (rows) that differ much from the others."""
-    ratios = measures.filter(list(_FOLDS)) / measures.filter(list(_FOLDS)).median()
+    """What is unusual about the images (rows) that differ much from the rest, the worst first."""
+    ratios = (measures / measures.median().replace(0, np.nan)).reindex(columns=_FOLDS.index)
     logs = np.log(ratios.clip(lower=1e-6)).abs()
-    limits = np.maximum(3.5 * 1.48 * logs.median(), np.log(pd.Series(_FOLDS)[logs.columns]))
-    found = {
-        image: " and ".join(
-            f"{ratios.at[image, m]:.2g} times the usual {m}" for m in far.index[far]
-        )
-        for image, far in (logs > limits).iterrows()
-        if far.any()
-    }
-    return pd.Series(found, dtype=object)[
-        logs.loc[list(found)].max(axis=1).sort_values().index[::-1]
-    ]
+    excess = logs / np.fmax(3 * 1.48 * logs.median(), np.log(_FOLDS))
+    worst = excess.max(axis=1).sort_values(ascending=False)
+    found = {}
+    for image in worst.index[worst > 1]:
+        far = ratios.loc[image, excess.loc[image] > 1]
+        found[image] = " and ".join(f"{x:.2g} times the usual {name}" for name, x in far.items())
+    return pd.Series(found, dtype=object)
 
 
 def marker_levels(cells: AnnData) -> pd.DataFrame:
     """Images x markers: the mean of the image's cells, over that of the median image."""
     images = obs_columns.images(cells)
     step = 1 + cells.n_obs // max(_MOST_CELLS, 500 * len(images.categories))
-    values = pd.DataFrame(cells.X[::step], columns=cells.var_names).clip(lower=0)
+    values = pd.DataFrame(cells.X[::step], columns=list(cells.var_names)).clip(lower=0)
     means = values.groupby(images[::step], observed=False).mean().set_axis(images.categories)
-    return means / means.median().where(means.median() > 0)
+    return means / means.median().replace(0, np.nan)
 
 
-def by_image(page: Page, measures: pd.DataFrame, odd: pd.Index, title: str, caption: str) -> None:
-    """Draw each measure (column) of each image, with the ``odd`` ones in red."""
-    height = 1.0 + 1.2 * measures.shape[1]
-    figure, axes = plots.subplots(title, measures.shape[1], 1, height, sharex=True, squeeze=False)
-    is_odd, x = measures.index.isin(odd), np.arange(len(measures))
+def by_image(page: Page, table: pd.DataFrame, odd: pd.Series, caption: str) -> None:
+    """Draw and list the measures (columns) of each image, marking the ``odd`` ones."""
+    measures, x, is_odd = (
+        table.select_dtypes("number"),
+        np.arange(len(table)),
+        table.index.isin(odd.index),
+    )
+    title, rows = f"Images that stand out: {is_odd.sum():,} of {len(x):,}", measures.shape[1]
+    figure, axes = plots.subplots(title, rows, 1, 1.6 + 1.05 * rows, sharex=True, squeeze=False)
     for ax, (name, values) in zip(axes.flat, measures.items(), strict=True):
         ax.axhline(values.median(), color=plots.LIGHT_GREY, zorder=0)
         ax.plot(x[~is_odd], values[~is_odd], "o", ms=5 if len(x) < 100 else 2.5, clip_on=False)
         ax.plot(x[is_odd], values[is_odd], "X", ms=9, color=plots.RED, clip_on=False)
         ax.set(ylabel=str(name).capitalize(), xlim=(-0.5, len(x) - 0.5))
         ax.set_ylim(0, 1.15 * values.max() if values.max() > 0 else 1)
-    style.label_categories(ax.xaxis, [plots.shorten(name, 24) for name in measures.index])
+    style.label_categories(ax.xaxis, [plots.shorten(name, 20) for name in table.index])
     page.figure("images", figure, f"{caption} Grey lines are medians; red crosses need a look.")
+    ranked = table.assign(unusual=odd).iloc[np.argsort(~is_odd, kind="stable")]
+    page.table("Each image", ranked.rename_axis("image").reset_index(), caption)
 
 
-def check_images(page: Page, outcome: "Outcome") -> tuple[pd.DataFrame, pd.Series]:
-    """Flag images that failed. Returns the images' measures, and what is odd about which."""
-    found, previews = outcome.cells, outcome.previews
-    counts = found.uns["images"]["n_cells"]
-    pixels = pd.Series({name: preview["shape"].prod() for name, preview in previews.items()})
-    measures = pd.DataFrame({"cells": counts, "cell density": 1e6 * counts / pixels}, counts.index)
-    measures["cell size"] = found.obs["area"].groupby(found.obs["image"], observed=True).median()
-    measures["brightness"] = marker_levels(found).median(axis=1)
-    odd = pd.concat(
-        [pd.Series("no cells", counts.index[counts == 0]), standing_out(measures[counts > 0])]
-    )
+def measure_images(page: Page, outcome: "Outcome") -> tuple[pd.DataFrame, pd.Series]:
+    """Flag the images that were left out. Returns the others' measures, and those without cells."""
     page.flag(
-        f"Image {name!r} failed, and the table lacks cells of it. {why}"
+        f"Image {name!r} failed, and cells are missing. {why}"
         for name, why in outcome.failed.items()
     )
+    counts, obs = outcome.cells.uns["images"]["n_cells"], outcome.cells.obs
+    facts = {
+        name: (one["shape"].prod(), one["tops"].flat[0]) for name, one in outcome.previews.items()
+    }
+    pixels, nuclei = (
+        pd.Series(column, list(facts)) for column in zip(*facts.values(), strict=True)
+    )
+    sizes = obs["area"].groupby(obs["image"], observed=True).median()
+    measures = {"cells": counts, "cell density": 1e6 * counts / pixels, "cell size": sizes}
+    table = pd.DataFrame(measures | {"nuclear stain": nuclei}, counts.index)
+    return table, pd.Series("no cells", counts.index[counts == 0], dtype=object)
+
+
+def flag_images(page: Page, table: pd.DataFrame, known: pd.Series) -> pd.Series:
+    """Flag the images with a ``known`` fault, then those that stand out. Returns all of them."""
+    odd = pd.concat([known, standing_out(table.select_dtypes("number"))])
+    odd = odd[~odd.index.duplicated()]
     page.flag(f"Image {name!r} may have failed: it has {what}." for name, what in odd.items())
-    return measures, odd
+    return odd
 
 
 def outlines(page: Page, outcome: "Outcome", odd: pd.Index) -> None:
@@ -86,53 +97,45 @@ def outlines(page: Page, outcome: "Outcome", odd: pd.Index) -> None:
     spread = others[:: max(1, len(others) // _MOST_PICTURES)]
     names = [*odd[: _MOST_PICTURES - 2], *spread][:_MOST_PICTURES]
     # One scale for all, so that a dim image looks dim.
-    usual = np.maximum(np.median([preview["tops"] for preview in previews.values()], axis=0), 1e-12)
-    pictures, masks, sizes = {}, {}, []
+    usual = np.maximum(np.median([one["tops"] for one in previews.values()], axis=0), 1e-12)
+    pictures, masks, sizes = {}, {}, [float(previews[name]["pixel_size"]) for name in names]
     for name in names:
-        title, preview = f"{name} (stands out)" if name in odd else name, previews[name]
-        nuclei, membranes = (preview["stains"] / 255 * preview["tops"] / usual).clip(0, 1)
-        pictures[title] = np.dstack([0.8 * membranes, nuclei, 0.8 * membranes])
-        masks[title] = preview["mask"]
-        sizes.append(float(preview["pixel_size"]))
+        title, one = f"⚠ {name}" if name in odd else name, previews[name]
+        nuclei, membranes = (one["stains"] / 255 * one["tops"] / usual).clip(0, 1)
+        pictures[title] = 0.85 * np.dstack([membranes, nuclei, membranes])
+        masks[title] = one["mask"]
     title = "Outlines of the cells, on nuclei (green) and membranes (magenta)"
     figure = plots.image_panels(
         pictures, title, masks, sizes, max(2, style.columns_for(len(names)))
     )
-    shown = f"The middle of {len(names)} of {len(previews):,} images, at one brightness."
+    shown = f"The middle of {len(names)} of {counted(len(previews), 'image')}, on one scale."
     page.figure("outlines", figure, f"{shown} Each outline should hold one nucleus.")
 
 
 def cells(page: Page, outcome: "Outcome") -> None:
     """Outlines, counts and sizes, and the images that stand out."""
-    page.title, found = "Cells", outcome.cells
-    measures, odd = check_images(page, outcome)
-    counts = measures["cells"]
+    page.title, found, levels = "Cells", outcome.cells, marker_levels(outcome.cells)
+    table, empty = measure_images(page, outcome)
+    table["brightness"] = levels.median(axis=1)
+    odd = flag_images(page, table, empty)
     page.findings += [
-        f"Found {found.n_obs:,} cells in {counted(len(counts), 'image')}, at most "
-        f"{counts.max():,} in one, and measured {counted(found.n_vars, 'marker')}. "
-        f"A typical cell has {found.obs['area'].median():,.0f} pixels.",
+        f"Found {counted(found.n_obs, 'cell')} in {counted(len(table), 'image')}, and measured "
+        f"{counted(found.n_vars, 'marker')}. A typical image has {table['cells'].median():,.0f} "
+        f"cells, and a typical cell {found.obs['area'].median():,.0f} pixels.",
         " ".join(outcome.notes),
     ]
-    if len(counts) < 3:
-        page.findings.append("It takes three images to tell whether one stands out.")
+    if len(table) < 3:
+        page.findings.append("It takes three images to tell which one stands out.")
     outlines(page, outcome, odd.index)
-    units = (
-        "Density is in cells per million pixels, and size is the median in pixels. Brightness is "
-        "that of the median marker, against the median image."
-    )
-    if len(counts) > 1:
-        title = (
-            f"{len(odd) or 'None'} of the {len(counts):,} images stand{'s' * (len(odd) < 2)} out"
-        )
-        by_image(page, measures, odd.index, title, units)
-        levels = np.log2(marker_levels(found).clip(lower=1e-3)).rename_axis(columns=None)
-        levels = levels[
-            levels.index.isin([*odd.index[:20], *levels.index[:: 1 + len(levels) // 60]])
-        ]
-        label = "log2 of the mean over the median image's"
-        figure = plots.heatmap(
-            levels, "Markers by image", label=label, diverging=True, limits=(-4, 4)
-        )
+    if len(table) > 1:
+        units = "Density is in cells per million pixels, and size is the median in pixels."
+        by_image(page, table, odd, f"{units} {BRIGHTNESS}")
+        shown = {*odd.index[:_MOST_ROWS], *levels.index[:: 1 + len(levels) // _MOST_ROWS]}
+        logs = np.log2(levels[levels.index.isin(shown)].clip(lower=1e-3))
+        look: dict = {
+            "label": "log2 of the ratio to the median",
+            "diverging": True,
+            "limits": (-4, 4),
+        }
+        figure = plots.heatmap(logs, f"Markers in {len(logs)} of {len(table):,} images", **look)
         page.figure("markers", figure, "A blue row is a dim image. Single squares may be biology.")
-    table = measures.assign(unusual=odd).sort_values("unusual", kind="stable")
-    page.table("Images", table.rename_axis("image").reset_index(), units)

@@ -30,6 +30,7 @@ class Page:
     """All text is escaped when the page is saved, so a user's names stay text."""
 
     title: str = "Report"
+    failure: str = ""  # why the page is incomplete
     findings: list[str] = field(default_factory=list)
     concerns: list[str] = field(default_factory=list)
     figures: list[dict[str, str]] = field(default_factory=list)
@@ -95,9 +96,8 @@ def draw(fill: Callable[..., None], *results: Any) -> Page:
         try:
             fill(page, *results)
         except Exception as error:
-            page.concerns.append(
-                f"The result is complete, but this page is not: {type(error).__name__}: {error}"
-            )
+            page.failure = f"The result is complete, but its report is not: {error!r}"
+            page.concerns.append(page.failure)
         finally:
             plt.close("all")
     return page
