@@ -35,7 +35,7 @@ def command(
         files = mask_of_each_image(table, masks)
         with progress_bar("Outlines") as progress:
             for done, (image, mask) in enumerate(files.items(), 1):
-                path = folder / f"{mask.stem.removesuffix('.ome')}.geojson"
+                path = folder / f"{Path(image).name}.geojson"
                 write_outlines(table[table.obs["image"] == image], mask, path, classes, colours)
                 progress(done, len(files))
     tell(f"Wrote {len(files):,} file(s) to {out}. In QuPath, drag each onto its open image.")

@@ -86,7 +86,7 @@ def _properties(cells: AnnData, classes: str | None, colours: Mapping[str, str])
         pairs = zip(markers, values.tolist(), strict=True)
         measured = {marker: float(f"{value:.6g}") for marker, value in pairs if isfinite(value)}
         properties = {"objectType": "cell", "name": cell, "measurements": measured}
-        if pd.notna(name):
+        if isinstance(name, str):
             colour = list(bytes.fromhex(colours[name].removeprefix("#")))
             properties["classification"] = {"name": name, "color": colour}
         yield properties

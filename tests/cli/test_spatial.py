@@ -150,6 +150,16 @@ def test_the_cells_are_written_with_graph_niches_subjects_and_conditions(run, ce
     np.testing.assert_allclose(written.to_df()["CD3"], table["CD3"])
 
 
+def test_columns_that_h5ad_cannot_hold_as_they_are_do_not_stop_it(cisi, cells, tmp_path):
+    table = pd.read_csv(cells)
+    odd = {"_index": "a", ".": "b", "outline": [[1, 2]] * len(table), "geometry": b"\xff\0"}
+    table.assign(**odd, area=table["x"].astype("Float64")).to_parquet(tmp_path / "odd.parquet")
+    assert cisi("spatial", tmp_path / "odd.parquet", "--out", tmp_path / "out").status == 0
+    obs = anndata.read_h5ad(tmp_path / "out" / "cells.h5ad").obs
+    assert obs.iloc[0][["_index_in_file", "outline"]].tolist() == ["a", "[1 2]"]
+    np.testing.assert_array_equal(obs["area"], table["x"])
+
+
 def test_the_name_of_a_file_does_not_become_a_folder(cisi, cells, tmp_path):
     outcome = cisi("spatial", cells, "--out", tmp_path / "x.h5ad")
     assert outcome.status == 1

@@ -78,7 +78,7 @@ def breast_fields(channels: Names = None, fields: Names = None) -> list[Field]:
     """
 
     def binned(counts: np.ndarray) -> np.ndarray:
-        return sum(counts[y::2, x::2].astype(np.uint16) for y, x in np.ndindex(2, 2))
+        return np.sum([counts[y::2, x::2] for y, x in np.ndindex(2, 2)], axis=0, dtype=np.uint16)
 
     return [
         Field(name, name.split("_")[1], {key: binned(image.pop(key)) for key in list(image)}, 1.0)
@@ -100,17 +100,11 @@ def spleen_fields(channels: Names = None, fields: Names = None) -> list[Field]:
     fields : list of str, optional
         Some of "ROI002", "ROI004" and so on to "ROI012". By default all.
     """
-    from skimage.segmentation import relabel_sequential  # the files spread labels over 16 bits
-
     images = _read_channels("imc-spleen", channels, fields)
-    masks = fetch("imc-spleen", [f"masks/{name}_Cell_mask.tiff" for name in images]).values()
+    files = fetch("imc-spleen", [f"masks/{name}_Cell_mask.tiff" for name in images]).values()
+    # The files spread their labels over all 16 bits.
+    masks = (np.unique(tifffile.imread(file), return_inverse=True)[1] for file in files)
     return [
-        Field(
-            name,
-            "spleen",
-            image,
-            1.0,
-            relabel_sequential(tifffile.imread(mask).astype(np.int32))[0],
-        )
+        Field(name, "spleen", image, 1.0, mask.astype(np.int32))
         for (name, image), mask in zip(images.items(), masks, strict=True)
     ]

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from pandas.api.types import is_scalar
 
 from cisi_helpers.errors import InputError, about, listing, reading
 from cisi_helpers.io.atomic import Inputs, PathLike, atomic_file, check_path
@@ -188,19 +189,27 @@ def write_cells(cells: AnnData, path: PathLike, inputs: Inputs = ()) -> None:
         draft.write_bytes(memory.getvalue())
 
 
+def _storable_name(name: object) -> str:
+    """HDF5 takes a slash or a lone dot for a folder, and anndata reserves "_index"."""
+    return f"{name}_in_file" if name in ("", ".", "_index") else str(name).replace("/", _SLASH)
+
+
 def _storable(value: Any) -> Any:
-    """HDF5 takes a slash in a name for a folder, and cannot hold text that has gaps."""
+    """HDF5 cannot hold every name, nor lists, nor text or floats with gaps."""
     if isinstance(value, pd.Series | pd.DataFrame):
-        frame = pd.DataFrame(value).rename(columns=lambda name: str(name).replace("/", _SLASH))
+        frame = pd.DataFrame(value).rename(columns=_storable_name)
         if isinstance(frame.index, pd.MultiIndex):
             return _storable(frame.reset_index())
         for name, column in frame.items():
             kind = pd.api.types.infer_dtype(column, skipna=False)
             if column.dtype.kind in "OMm" and kind not in ("string", "categorical"):
-                frame[name] = as_labels(column)
+                is_nested = not all(map(is_scalar, column.dropna().head(1)))
+                frame[name] = as_labels(column.map(str, "ignore") if is_nested else column)
+            elif isinstance(column.array, pd.arrays.FloatingArray):
+                frame[name] = column.astype(float)
         return frame.rename_axis(index=None) if frame.index.name in frame.columns else frame
     if hasattr(value, "items"):
-        return {str(key).replace("/", _SLASH): _storable(item) for key, item in value.items()}
+        return {_storable_name(key): _storable(item) for key, item in value.items()}
     return list(value) if isinstance(value, tuple) else value
 
 

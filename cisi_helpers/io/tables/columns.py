@@ -66,7 +66,7 @@ def mostly_numbers(column: pd.Series) -> bool:
         return False
     if pd.api.types.is_numeric_dtype(column):
         return column.notna().any()
-    sample = _sample(column).astype(str)
+    sample = _sample(column).astype(object).map(str).astype(str)
     is_code = sample.str.fullmatch(r"\d+").all()  # kept as text for its leading zeros
     return not is_code and sample.str.match(NUMBER_LIKE).mean() >= 0.5
 
