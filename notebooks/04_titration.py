@@ -39,7 +39,9 @@ from cisi_helpers.sensing import (
     twofold_channels,
 )
 
-cells = chapter.load_proteins(data, "Composites and changes of concentration are simulated")
+cells = chapter.load_proteins(
+    data, "Composites and changes of concentration are simulated", rescale=False
+)
 
 # %% [markdown]
 # **Time:** about 30 minutes. **You will learn to**

@@ -55,9 +55,6 @@ chapter.require(cells.n_vars <= 200 and cells.n_obs >= 1000, "4 to 200 markers a
 # noise. On the authors' cells, the [barcodes](../book/glossary.md#barcode) are the published ones.
 
 # %%
-if cells.uns["data"] not in ("cisi-imc", "simulated-imc"):
-    cells.X = sensing.as_ion_counts(cells.to_df()).to_numpy()
-    print("Each marker is clipped at zero and rescaled, to resemble titrated ion counts.")
 split = sensing.split_cells(cells, max_cells=max_cells, random_state=seed)
 training, held_out = split.training.to_df(), split.held_out.to_df()
 barcodes, _ = barcodes_and_dictionary(split.training, random_state=seed)

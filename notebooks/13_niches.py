@@ -9,7 +9,7 @@
 
 # %% tags=["parameters"]
 data = "four-spleens"  # "nine-spleens", another name from the catalog, or your own cell table
-n_niches = 100
+n_niches = None  # None takes one for each thousand cells, from 5 to 100
 index_types = None  # the cell types whose markers are followed; None takes the two commonest
 n_shifts = 99
 seed = 0
@@ -28,6 +28,7 @@ from cisi_helpers import plots, spatial
 from cisi_helpers.book import chapter
 from cisi_helpers.names import match_names
 from cisi_helpers.spatial import obs_columns
+from cisi_helpers.spatial.niches import default_niches
 
 cells = chapter.load_tissue(data)
 is_spleen, census = chapter.is_spleen(cells), cells.obs["cell_type"].value_counts()
@@ -88,14 +89,15 @@ def k_means(rings, centres, n_rounds=20):
 
 # %% [markdown]
 # Each cluster is an indexed niche, or [i-niche](../book/glossary.md#i-niche). The paper takes
-# $K = 100$. Rings vary smoothly, so there is no true $K$: it sets a resolution. Keep at least a
-# hundred cells to a niche, and cluster all images together, so that a niche means the same in each.
+# $K = 100$. Rings vary smoothly, so there is no true $K$: it sets a resolution. We take a niche for
+# each thousand cells, up to the paper's 100, and cluster all images together, so that a niche means
+# the same in each.
 #
 # Lloyd's algorithm only finds the best centres near its start. We start as k-means++ does: draw the
 # centres one by one, and prefer rings that are far from all those drawn so far.
 
 # %%
-n_niches = int(np.clip(cells.n_obs // 100, 2, n_niches))
+n_niches = n_niches or default_niches(cells.n_obs)
 rng = np.random.default_rng(seed)
 sample = rng.choice(rings, 10_000)
 start, gap = [], np.full(len(sample), 2.0)  # no two rings are further apart

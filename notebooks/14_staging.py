@@ -10,7 +10,8 @@
 # %% tags=["parameters"]
 data = "four-spleens"  # "nine-spleens", another name from the catalog, or your own cell table
 reference = None  # the healthy condition; None looks for a name such as "control"
-n_niches = 100
+n_niches = None  # None takes one for each thousand cells, from 5 to 100
+stages = None  # the stages from first to last; None takes those of the donors
 n_simulated = 12_000  # cells in each simulated spleen
 seed = 0
 
@@ -193,7 +194,6 @@ chi.head(12).add_prefix("χ of ").round(1)
 # Where nobody has annotated compartments, we infer four zones.
 
 # %%
-n_niches = int(np.clip(cells.n_obs // 100, 2, n_niches))
 composition = spatial.find_niches(cells, n_niches, random_state=seed)
 is_control = cells.obs[by] == control
 if "compartment" not in cells.obs or cells.obs["compartment"][is_control].isna().all():
@@ -286,7 +286,7 @@ plt.show()
 
 # %%
 donors = chapter.load("islets")
-order = list(donors.obs["stage"].cat.categories)
+order = stages or list(donors.obs["stage"].cat.categories)
 donors.obs.groupby("stage", observed=True)[["subject", "image"]].nunique()
 
 # %% [markdown]

@@ -1,9 +1,11 @@
 """Run the chapters and turn them into a web site.
 
 Chapters are written with ``chapter``. ``sources`` reads and runs them, and ``build`` makes the
-book. While Sphinx builds it, ``pages`` adds the generated parts and the downloads.
+book, with ``lab`` if it is about a lab's table. While Sphinx builds it, ``pages`` adds the
+generated parts and the downloads.
 """
 
+import re
 from pathlib import Path
 
 import jinja2
@@ -19,6 +21,12 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
+QUICK = "CISI_QUICK"  # the environment variable that tells a chapter that its run is a quick one
+
+
+def without_nan(prose: str) -> str:
+    """Put a word where Python wrote "nan" for a figure that could not be computed."""
+    return re.sub(r"(?<![\w-])[+-]?nan\b(?!-)%?", "undefined", prose)
 
 
 def from_template(name: str, **values: object) -> str:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import joblib
 import nbformat
@@ -16,13 +17,14 @@ import yaml
 from anndata import AnnData
 from nbformat import NotebookNode
 
-from cisi_helpers.book import from_template, sources
-from cisi_helpers.book.pages import FRONT_PAGE
+from cisi_helpers.book import from_template, lab, pages, sources
+from cisi_helpers.book.pages import FRONT_PAGE, WHEEL, Chapters
 from cisi_helpers.book.sources import ChapterError, Jobs, default_parameters, run_chapter
 from cisi_helpers.errors import InputError
 from cisi_helpers.io import write_cells
 
 Tell = Callable[[str], None]
+_TISSUE, _COMPRESSION = "Your tissue", "Compressing your panel"  # the parts of a lab's book
 _GITHUB = re.compile(r"(?:.*[/@]github\.com[:/])?(\w[\w-]*/[\w.-]+?)(?:\.git)?/?")
 
 
@@ -69,21 +71,28 @@ def _staged(out: Path, tell: Tell) -> Iterator[Path]:
         shutil.move(folder / "_build" / "html", out / "html")
 
 
-def _keep(notebook: NotebookNode, name: str, folder: Path, tell: Tell) -> None:
+def _keep(notebook: NotebookNode, name: str, folder: Path, tell: Tell, quick: bool) -> None:
     title = sources.numbered_title(name, notebook)
     tell(f'Ran "{title}".')
     for missing in sorted(set(sources.records(notebook.cells, "in_place_of"))):
         tell(f'"{title}" ran on other data, because {missing} could not be downloaded.')
+    notebook = pages.without_conclusions(notebook) if quick else notebook
     nbformat.write(notebook, folder / "notebooks" / f"{name}.ipynb")
 
 
 def make_book(
-    out: Path, jobs: Jobs, command_help: Mapping[str, str], repository: str | None, tell: Tell
+    out: Path,
+    jobs: Jobs,
+    command_help: Mapping[str, str],
+    repository: str | None,
+    tell: Tell,
+    quick: bool = False,
 ) -> None:
     """Build the whole book in ``out / "html"``.
 
     The chapters in ``jobs`` run, and the others keep their stored outputs. ``command_help`` has
     the Markdown for each named comment in the page of commands. ``tell`` reports the progress.
+    With ``quick``, the chapters that run say so and draw no conclusions.
     """
     with _staged(out, tell) as folder:
         page = folder / "book" / "commands.md"
@@ -106,40 +115,87 @@ def make_book(
         # Two at a time, as most of a chapter's work keeps only one core busy.
         n_jobs = 2 if min(len(jobs), joblib.cpu_count()) > 1 else 1
         notebooks = joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(
-            joblib.delayed(run_chapter)(path, folder / "run", jobs[path]) for path in jobs
+            joblib.delayed(run_chapter)(path, folder / "run", jobs[path], quick) for path in jobs
         )
         for notebook, path in zip(notebooks, jobs, strict=True):
-            _keep(notebook, path.stem, folder, tell)
+            _keep(notebook, path.stem, folder, tell, quick)
 
 
-def make_own_book(out: Path, jobs: Jobs, cells: AnnData, file_name: str, tell: Tell) -> None:
+def _add_clusters(cells: AnnData, jobs: Jobs, tell: Tell) -> int:
+    """Let clusters stand in for missing cell types, if a chapter wants them. Say how many."""
+    code = " ".join(cell.source for path in jobs for cell in sources.read_lab_chapter(path).cells)
+    has_types = "cell_type" in cells.obs and cells.obs["cell_type"].nunique() > 1
+    if has_types or not re.search("cell_type|load_tissue", code):
+        return 0
+    # The settings of the chapter on clusters, or else the seed of any other.
+    given = {name: job[name] for job in jobs.values() for name in job if name == "seed"}
+    given |= next((job for path, job in jobs.items() if path.stem == "11_xshift"), {})
+    try:
+        cells.obs["cell_type"] = clusters = lab.named_clusters(cells, **given)
+    except InputError as error:
+        tell(f"There are no cell types, and X-shift cannot supply them. {error}")
+        return 0
+    cells.uns["types_are_clusters"] = True
+    tell(f"There are no cell types, so {clusters.nunique()} X-shift clusters stand in for them.")
+    return int(clusters.nunique())
+
+
+def make_own_book(
+    out: Path, jobs: Jobs, cells: AnnData, file_name: str, tell: Tell, quick: bool = False
+) -> None:
     """Build a lab's book in ``out / "html"``, from those chapters that fit its ``cells``.
 
-    They run one at a time, since each holds the whole table in memory.
+    They run one at a time, since each holds the whole table in memory. That table is kept in
+    ``out``, with the clusters that it may have gained.
     """
-    table = f"{Path(file_name).stem}.h5ad"
-    ran, left_out = [], {}
+    table, ran, left_out = f"{Path(file_name).stem}.h5ad", {}, {}
+    parts: dict[str, list[dict[str, Any]]] = {_TISSUE: [], _COMPRESSION: []}
     with _staged(out, tell) as folder:
+        n_clusters = _add_clusters(cells, jobs, tell)
         cells.uns["copy_of"] = file_name  # for the chapters' data notes
         write_cells(cells, folder / "run" / table)
         for path, given in jobs.items():
-            source = sources.read_chapter(path)
+            source = sources.read_lab_chapter(path)
+            title = sources.numbered_title(path.stem, source)
+            if "data" not in default_parameters(source):
+                tell(f'Left out "{title}". It does not run on a cell table.')
+                continue
             try:
-                if "data" not in default_parameters(source):
-                    raise ChapterError(path.stem, refusal="It does not run on a cell table.")
-                notebook = run_chapter(path, folder / "run", {**given, "data": table})
-                _keep(notebook, path.stem, folder, tell)
-                ran.append(f"notebooks/{path.stem}")
+                notebook = run_chapter(path, folder / "run", {**given, "data": table}, quick, True)
             except ChapterError as error:
                 if not error.refusal:
                     raise
-                title = sources.numbered_title(path.stem, source)
                 left_out[title] = error.refusal
                 tell(f'Left out "{title}". {error.refusal}')
+                continue
+            _keep(notebook, path.stem, folder, tell, quick)
+            ran[path.stem], findings = notebook, list(sources.records(notebook.cells, "finding"))
+            entry = {"file": f"notebooks/{path.stem}", "title": title, "findings": findings}
+            parts[_TISSUE if int(path.stem[:2]) in range(11, 16) else _COMPRESSION].append(entry)
         if not ran:
             raise InputError(f"No chapter fits {file_name}, for the reasons above.")
-        front = from_template("yours.md", file_name=file_name, left_out=left_out)
-        (folder / f"{FRONT_PAGE}.md").write_text(front, encoding="utf-8")
-        pages = [{"file": name} for name in (*ran, "book/running", "book/glossary")]
-        contents = {"format": "jb-book", "root": FRONT_PAGE, "chapters": pages}
-        (folder / "_toc.yml").write_text(yaml.safe_dump(contents), encoding="utf-8")
+        shutil.move(folder / "run" / table, out / table)
+        parts = {name: chapters for name, chapters in parts.items() if chapters}
+        about = {"file_name": file_name, "n_markers": cells.n_vars, "n_clusters": n_clusters}
+        about |= {"overview": lab.overview(cells), "left_out": left_out, "quick": quick}
+        front = from_template("yours.md", **about, parts=parts, table=table, wheel=WHEEL)
+        _arrange(folder, front, parts | {"Terms": [{"file": "book/glossary"}]}, ran)
+
+
+def _arrange(folder: Path, front: str, parts: Mapping[str, list[dict]], ran: Chapters) -> None:
+    """Give a lab's book its first page, its contents, its title and its glossary."""
+    glossary, settings = folder / "book" / "glossary.md", folder / "_config.yml"
+    config = yaml.safe_load(settings.read_bytes()) | {"title": "Your results", "author": ""}
+    config["sphinx"]["config"]["html_show_copyright"] = False
+    listed = [
+        {"caption": name, "chapters": [{"file": each["file"]} for each in chapters]}
+        for name, chapters in parts.items()
+    ]
+    contents = {"format": "jb-book", "root": FRONT_PAGE, "parts": listed}
+    for path, text in {
+        folder / f"{FRONT_PAGE}.md": front,
+        folder / "_toc.yml": yaml.safe_dump(contents),
+        settings: yaml.safe_dump(config),
+        glossary: pages.glossary_for(ran, glossary.read_text("utf-8")),
+    }.items():
+        path.write_text(text, encoding="utf-8")

@@ -7,6 +7,7 @@ import base64
 import html
 import inspect
 import io
+import os
 import runpy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -24,7 +25,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from cisi_helpers import datasets, sensing
-from cisi_helpers.book import ROOT, from_template
+from cisi_helpers.book import QUICK, ROOT, from_template, without_nan
 from cisi_helpers.datasets.named_tables import CATALOG, load_cells
 from cisi_helpers.errors import DataUnavailableError, InputError
 from cisi_helpers.io import read_cells
@@ -32,6 +33,11 @@ from cisi_helpers.plots import style
 from cisi_helpers.spatial import obs_columns
 
 _DPI = 130
+_TITRATED = ("cisi-imc", "cisi-imc-evaluation", "simulated-imc")
+_RESCALED = (
+    "Negative values are set to zero, and all markers are rescaled to the same brightness, so the "
+    "results apply at the bench only once the antibodies are titrated"
+)
 
 
 # How a chapter starts: it loads its data, says what they are, and states what it needs
@@ -72,6 +78,8 @@ def _read(data: str) -> tuple[AnnData, str | None]:
 def _describe(cells: AnnData, in_place_of: str | None, *sentences: str) -> None:
     entry = CATALOG.get(cells.uns["data"])
     source = entry.description if entry else f"Your own cells from {cells.uns['copy_of']}"
+    if "types_are_clusters" in cells.uns:
+        sentences = ("X-shift clusters stand in for cell types", *sentences)
     parts = [f"{source} ({cells.n_obs:,} cells)", *(part.rstrip(".") for part in sentences if part)]
     data_note(". ".join(parts), entry.credit if entry else "", in_place_of)
 
@@ -114,10 +122,21 @@ def _read_proteins(data: str) -> tuple[AnnData, str | None, str]:
     return cells, in_place_of, note if left_out else ""
 
 
-def load_proteins(data: str, also: str = "Composites are simulated from them") -> AnnData:
-    """As :func:`load`, for compressed sensing: without DNA, background and blank channels."""
+def load_proteins(
+    data: str, also: str = "Composites are simulated from them", rescale: bool = True
+) -> AnnData:
+    """As :func:`load`, for compressed sensing: without DNA, background and blank channels.
+
+    With ``rescale``, markers that were not titrated for shared channels are each divided by their
+    root mean square, which is kept as ``var["brightness"]``.
+    """
     cells, in_place_of, left_out = _read_proteins(data)
-    _describe(cells, in_place_of, also, left_out)
+    if rescale := rescale and cells.uns["data"] not in _TITRATED:
+        # The check comes first, since clipping would hide that a table is z-scored.
+        sample = sensing.check_training(sensing.subsample(cells, 100_000).to_df().fillna(0)).cells
+        cells.var["brightness"] = brightness = np.sqrt((sample**2).mean()).to_numpy(np.float32)
+        cells.X = np.maximum(cells.X, 0) / brightness
+    _describe(cells, in_place_of, also, _RESCALED * rescale, left_out)
     return cells
 
 
@@ -132,7 +151,8 @@ def load_experiment(
         if experiment.measured
         else "This page holds no measured composites: all of them are simulated from these cells"
     )
-    _describe(cells, in_place_of, composites, left_out)
+    is_rescaled = not experiment.measured and cells.uns["data"] not in _TITRATED
+    _describe(cells, in_place_of, composites, _RESCALED * is_rescaled, left_out)
     say(experiment.description)
     return experiment
 
@@ -170,8 +190,16 @@ def _put(markup: str, plain: str, **record: Any) -> None:
 
 
 def say(text: str) -> None:
-    """Show a paragraph of plain prose whose figures were computed."""
-    _put(f"<p>{html.escape(text)}</p>", text)
+    """Show a paragraph of plain prose whose figures were computed, unless the run is quick."""
+    if not os.environ.get(QUICK):
+        _put(f"<p>{html.escape(without_nan(text))}</p>", without_nan(text))
+
+
+def finding(text: str) -> None:
+    """As :func:`say`, for a result that the first page of a lab's book repeats."""
+    text = without_nan(text)
+    if not os.environ.get(QUICK):
+        _put(f'<p class="cisi-finding">{html.escape(text)}</p>', text, finding=text)
 
 
 def _alt_text(figure: Figure) -> str:
@@ -184,6 +212,10 @@ def _alt_text(figure: Figure) -> str:
 
 def _display_figure(figure: Figure) -> None:
     """Show a figure as a small picture with alternative text. Jupyter calls this for every one."""
+    for title in (*figure.texts, *(ax.title for ax in figure.axes)):
+        title.set_text(without_nan(title.get_text()))
+    if os.environ.get(QUICK):  # a figure's title is its conclusion
+        figure.suptitle("Quick run: not a result")
     style.fit_labels(figure)
     alt = _alt_text(figure)
     figure.set_dpi(_DPI)
@@ -325,6 +357,7 @@ def compare(name: str, results: Mapping[str, Any], cells: AnnData | None = None)
         # Rules are computed with NumPy, whose truth values a notebook cannot store.
         flags = {key: getattr(claim, key) for key in ("agrees", "simulated", "main", "of_paper")}
         flags = {key: None if flag is None else bool(flag) for key, flag in flags.items()}
-        records.append(asdict(claim) | flags | {"verdict": claim.verdict(on_papers_data)})
+        words = {"ours": without_nan(claim.ours), "verdict": claim.verdict(on_papers_data)}
+        records.append(asdict(claim) | flags | words)
     plain = "\n".join(f"{each['what']}: {each['ours']} ({each['verdict']})" for each in records)
     _put(from_template("claims.html", claims=records), plain, claims=records)

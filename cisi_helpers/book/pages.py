@@ -18,7 +18,7 @@ from nbformat import NotebookNode, v4
 from sphinx.application import Sphinx
 from sphinx.util.logging import getLogger
 
-from cisi_helpers.book import PACKAGE, ROOT, TEMPLATES, from_template, sources
+from cisi_helpers.book import PACKAGE, ROOT, TEMPLATES, from_template, sources, without_nan
 from cisi_helpers.book.sources import numbered_title, prose, records, title_of
 
 Chapters = Mapping[str, NotebookNode]
@@ -46,15 +46,40 @@ def _linking_only_to(present: Container[str], markdown: str) -> str:
 def chapter_page(name: str, notebook: NotebookNode) -> NotebookNode:
     """A chapter with its number, a link on running it, alt texts and folded cells."""
     page = nbformat.from_dict(notebook)
+    for_lab = notebook.metadata.get("cisi", {}).get("for_lab")
+    how_to = "" if for_lab else "[How to run this chapter](../book/running.md) · "
     page.cells[0].source = (
-        f"# {numbered_title(name, notebook)}\n\n"
-        "[How to run this chapter](../book/running.md) · "
+        f"# {numbered_title(name, notebook)}\n\n{how_to}"
         f'<a href="../_sources/notebooks/{name}.ipynb" download>Download the notebook</a>\n\n'
     ) + page.cells[0].source.partition("\n")[2]
     for cell in page.cells:
         if cell.cell_type == "code":
             _fold(cell)
+            if for_lab:  # its code is in the download
+                cell.metadata.tags = ["remove-input", "remove-stdout"]
+            for output in cell.outputs:
+                if output.output_type == "stream":
+                    output.text = without_nan(output.text)
     return page
+
+
+def without_conclusions(notebook: NotebookNode) -> NotebookNode:
+    """A chapter after a quick run: with a notice, and without its claims and takeaways."""
+    copy = nbformat.from_dict(notebook)
+    sections: list[list[NotebookNode]] = [[]]
+    for cell in copy.cells[1:]:
+        if cell.cell_type != "markdown":
+            sections[-1].append(cell)
+            continue
+        rest, *starts = re.split(r"(?m)^(?=## )", cell.source)
+        sections[-1] += [v4.new_markdown_cell(rest)] if rest else []
+        sections += [[v4.new_markdown_cell(text)] for text in starts]
+    copy.cells[1:] = [v4.new_markdown_cell(from_template("quick.html"))]
+    for cells in filter(None, sections):
+        if not (cells[0].source.startswith("## Takeaways") or any(records(cells, "claims"))):
+            copy.cells += cells
+    copy.metadata.cisi["is_quick"] = True
+    return copy
 
 
 def _fold(cell: NotebookNode) -> None:
@@ -90,23 +115,41 @@ def with_terms(markdown: str, glossary: str) -> str:
     return _GLOSSARY_LINK.sub(role, markdown)
 
 
-def with_links_back(glossary: str, chapters: Chapters) -> str:
-    """End each entry of the glossary with the chapters that link to it."""
+def _terms_used(chapters: Chapters, glossary: str) -> dict[str, set[str]]:
     used = {}
     for name, notebook in chapters.items():
         text = with_terms("\n".join(cell.source for cell in prose(notebook)), glossary)
         used[name] = {_slug(term) for term in _TERM_ROLE.findall(text)}
+    return used
+
+
+def _is_in(entry: re.Match[str], terms: set[str]) -> bool:
+    return not terms.isdisjoint(map(_slug, entry[1].splitlines()))
+
+
+def with_links_back(glossary: str, chapters: Chapters) -> str:
+    """End each entry of the glossary with the chapters that link to it."""
+    used = _terms_used(chapters, glossary)
 
     def entry(match: re.Match[str]) -> str:
         links = [
             f'[{int(name[:2])}](../notebooks/{name}.ipynb "{title_of(chapters[name])}")'
             for name in chapters
-            if used[name].intersection(map(_slug, match[1].splitlines()))
+            if _is_in(match, used[name])
         ]
         word = "chapters" if len(links) > 1 else "chapter"
         return match[0] + (f"  *See {word} {', '.join(links)}.*\n" if links else "")
 
     return _GLOSSARY_ENTRY.sub(entry, glossary)
+
+
+def glossary_for(chapters: Chapters, glossary: str) -> str:
+    """A glossary of only the terms that these chapters link to."""
+    entries = _GLOSSARY_ENTRY.finditer(glossary)
+    used = _terms_used(chapters, glossary).values()
+    kept = [entry[0] for entry in entries if any(_is_in(entry, terms) for terms in used)]
+    text = re.sub(r"\{term\}`([^`<]+?)(?: <[^`]*)?`", r"\1", "\n".join(kept))
+    return f"# Glossary\n\n```{{glossary}}\n:sorted:\n\n{text}```\n"
 
 
 def _claims(chapters: Chapters) -> dict[str, list[dict[str, Any]]]:
@@ -196,12 +239,15 @@ def _write_handouts(app: Sphinx, error: Exception | None) -> None:
     site, chapters = Path(app.outdir), _chapters(app)
     repository = app.config.html_theme_options.get("repository_url")
     write_wheel(site / WHEEL)
+    for name, notebook in chapters.items():
+        download = site / "_sources" / "notebooks" / f"{name}.ipynb"
+        nbformat.write(_standalone(notebook, chapters, repository), download)
+    if FRONT_PAGE in app.env.found_docs:  # a lab has no students
+        return
     titles = {name: numbered_title(name, notebook) for name, notebook in chapters.items()}
     readme = from_template("student-readme.md", titles=titles, repository=repository)
     with zipfile.ZipFile(site / STUDENT_ARCHIVE, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, notebook in chapters.items():
-            download = site / "_sources" / "notebooks" / f"{name}.ipynb"
-            nbformat.write(_standalone(notebook, chapters, repository), download)
             for_students = without_answers(_standalone(notebook, chapters, None))
             archive.writestr(f"{name}.ipynb", nbformat.writes(for_students))
         archive.writestr("README.md", readme)
@@ -234,7 +280,8 @@ def _rewrite_source(app: Sphinx, page: str, source: list[str]) -> None:
     elif name == "glossary":
         source[0] = with_links_back(linked(source[0]), chapters)
     elif name == "reproduction":
-        source[0] = TEMPLATES.from_string(source[0]).render(claims=_claims(chapters))
+        quick = [int(key[:2]) for key, each in chapters.items() if "is_quick" in each.metadata.cisi]
+        source[0] = TEMPLATES.from_string(source[0]).render(claims=_claims(chapters), quick=quick)
     elif name == "benchmarks":
         source[0] = with_headlines(source[0], book / "benchmarks")
     elif page != FRONT_PAGE:

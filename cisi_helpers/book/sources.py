@@ -2,6 +2,8 @@
 
 import ast
 import os
+import re
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ import nbformat
 import papermill
 from nbformat import NotebookNode
 
-from cisi_helpers.book import ROOT
+from cisi_helpers.book import QUICK, ROOT
 from cisi_helpers.errors import InputError, listing
 
 Parameters = Mapping[str, Any]
 Jobs = dict[Path, Parameters]
 SOURCES = ("book", "notebooks", "_config.yml", "_toc.yml")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+_BORROWED_CELL = re.compile(r"^( *)<<(.+)>>$", re.MULTILINE)
 
 
 def chapter_paths(wanted: Iterable[str] = ()) -> list[Path]:
@@ -49,6 +52,31 @@ def read_chapter(path: Path) -> NotebookNode:
         cell.metadata = NotebookNode({"tags": tags} if (tags := cell.metadata.get("tags")) else {})
         if has_tag(cell, "solution"):
             cell.metadata["jupyter"] = {"source_hidden": True, "outputs_hidden": True}
+    return notebook
+
+
+def read_lab_chapter(path: Path) -> NotebookNode:
+    """A chapter as a lab's book has it: the text of ``notebooks/lab``, with the chapter's code.
+
+    There, a line ``<<words>>`` stands for the chapter's one code cell that starts with those words.
+    A chapter that has no such text is taken as it is.
+    """
+    notebook = read_chapter(path)
+    if not (text := path.parent / "lab" / f"{path.stem}.md").exists():
+        return notebook
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+    def borrow(line: re.Match[str]) -> str:
+        found = [cell.source for cell in code if cell.source.startswith(line[2])]
+        if len(found) != 1:
+            raise ValueError(f"{len(found)} cells of {path.name} start with {line[2]!r}.")
+        return textwrap.indent(found[0], line[1])
+
+    title, *cells = jupytext.read(text, fmt="md").cells
+    notebook.cells = [title, *(cell for cell in code if has_tag(cell, "parameters")), *cells]
+    notebook.metadata.cisi["for_lab"] = True
+    for number, cell in enumerate(notebook.cells):
+        cell.id, cell.source = f"cell-{number}", _BORROWED_CELL.sub(borrow, cell.source)
     return notebook
 
 
@@ -111,13 +139,18 @@ def share_parameters(paths: list[Path], given: Parameters, quick: bool = False) 
 
 
 def run_chapter(
-    path: Path, folder: Path, parameters: Parameters | None = None, quick: bool = False
+    path: Path,
+    folder: Path,
+    parameters: Parameters | None = None,
+    quick: bool = False,
+    for_lab: bool = False,
 ) -> NotebookNode:
     """Run a chapter in the scratch ``folder`` and return it with its outputs.
 
-    ``parameters`` and ``quick`` are as for :func:`share_parameters`.
+    ``parameters`` and ``quick`` are as for :func:`share_parameters`. ``for_lab`` runs what
+    :func:`read_lab_chapter` reads.
     """
-    source = read_chapter(path)
+    source = read_lab_chapter(path) if for_lab else read_chapter(path)
     draft = folder / f"{path.stem}.ipynb"
     nbformat.write(source, draft)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # our own Python, not a kernel installed elsewhere
@@ -132,7 +165,8 @@ def run_chapter(
             extra_arguments=[
                 "--log-level=CRITICAL",  # kernels complain as they are shut down
                 # Imports and figures make so many objects that collecting them costs a second.
-                "--IPKernelApp.exec_lines=import gc; gc.set_threshold(100_000)",
+                "--IPKernelApp.exec_lines=import gc; gc.set_threshold(100_000); "
+                f"import os; os.environ['{QUICK}'] = '{'1' * quick}'",
             ],
         )
     except papermill.PapermillExecutionError as error:

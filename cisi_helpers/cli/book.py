@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cisi_helpers import io, spatial  # their contents load on first use
 from cisi_helpers.cli.options import COLUMNS_HEADING, Columns, column_options
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import DataUnavailableError, InputError
@@ -50,6 +51,15 @@ def book(
     data: Annotated[
         Path | None, typer.Option(help="Your own cell table. Runs the chapters that fit it.")
     ] = None,
+    samples: Annotated[
+        Path | None,
+        typer.Option(
+            help="With --data: a sample sheet with the columns image, subject, condition."
+        ),
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The condition that the others are compared with.")
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(help="The folder to write: _build, or with --data the file's name + '-book'."),
@@ -58,7 +68,7 @@ def book(
         bool, typer.Option("--stored", help="Run nothing, and build from the stored outputs.")
     ] = False,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Use small parameters, to try things out.")
+        bool, typer.Option("--quick", help="Only show that it runs; its pages draw no conclusions.")
     ] = False,
     chapter: Annotated[
         list[str] | None, typer.Option(help="Run only this chapter, by number. Repeatable.")
@@ -80,27 +90,35 @@ def book(
     from cisi_helpers.book.sources import chapter_paths, share_parameters
     from cisi_helpers.datasets.named_tables import require_known
 
-    if stored and (data or quick or chapter or settings):
+    if stored and (data or quick or chapter or settings or reference):
         raise InputError("--stored runs no chapter, so it goes only with --out and --repository.")
-    if columns and not data:
-        raise InputError("The options that name columns need --data.")
+    if (columns or samples) and not data:
+        raise InputError("--samples and the options that name columns need --data.")
     if data and repository:
         raise InputError("No repository holds a book of your own data. Leave out --repository.")
     parameters = dict(map(_parameter, settings or ()))
+    if reference is not None:
+        parameters["reference"] = reference
     if "data" in parameters:
         if data:
             raise InputError("Give either --data or --set data=NAME.")
         require_known(parameters["data"])
     jobs = {} if stored else share_parameters(chapter_paths(chapter or ()), parameters, quick)
     out = out or Path(f"{data.resolve().stem}-book" if data else "_build")
-    with result_folder(out, [data]) as draft:
+    with result_folder(out, [data, samples]) as draft:
         if data:
             cells, name = read_and_report(data, columns), data.resolve().name
+            for role in io.apply_sample_sheet(cells, samples) if samples else ():
+                tell(f"  {role}: from {samples} ({cells.obs[role].nunique():,} different)")
+            if "reference" in parameters:  # a misspelt one would only cost its chapters
+                if "condition" not in cells.obs:
+                    raise InputError("--reference needs conditions. Give them with --samples.")
+                spatial.images_by_condition(cells, str(parameters["reference"]))
             if columns.get("markers"):  # chapters then keep even a DNA channel
                 cells.uns["named_markers"] = list(cells.var_names)
-            make_own_book(draft, jobs, cells, name, tell)
+            make_own_book(draft, jobs, cells, name, tell, quick)
         else:
-            make_book(draft, jobs, _command_help(context), repository or origin(), tell)
+            make_book(draft, jobs, _command_help(context), repository or origin(), tell, quick)
     tell(f"The book is ready. Open {out / 'html' / 'index.html'}")
 
 

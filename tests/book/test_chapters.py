@@ -7,6 +7,7 @@ import jupytext
 import nbformat
 import pytest
 
+from cisi_helpers.book.pages import without_conclusions
 from cisi_helpers.book.sources import (
     chapter_paths,
     default_parameters,
@@ -122,6 +123,17 @@ def test_its_claims_have_rules_and_evidence_and_the_main_one_holds(path):
     assert failed_main_claims(notebook.cells) == []
 
 
+def test_its_quick_page_says_so_and_loses_only_its_conclusions(path):
+    notebook = stored(path)
+    quick = without_conclusions(notebook)
+    nbformat.validate(quick)
+    assert "Quick run" in quick.cells[1].source
+    assert not any(records(quick.cells, "claims"))
+    before, after = (set(re.findall(r"(?m)^## (.*)", prose(each))) for each in (notebook, quick))
+    assert "Takeaways" in before - after
+    assert len(before - after) == 2
+
+
 def test_the_stored_outputs_are_small_clean_and_from_the_intended_data(path):
     notebook = stored(path)
     assert path.with_suffix(".ipynb").stat().st_size < 1.5e6
@@ -146,5 +158,6 @@ def test_it_runs_on_embedded_data_with_and_without_the_solutions(path, tmp_path,
     notebook = run_chapter(tmp_path / path.name, tmp_path, quick=True)
     assert stray_outputs(notebook) == []
     assert any(records(notebook.cells, "alt")), "no figure was drawn"
+    assert all(alt.startswith("Quick run") for alt in records(notebook.cells, "alt"))
     assert set(records(notebook.cells[: -len(answers)], "check")) == {"unanswered"}
     assert set(records(notebook.cells[-len(answers) :], "check")) == {"right"}

@@ -4,11 +4,13 @@ import ast
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from cisi_helpers import io
 from cisi_helpers.book import build, sources
 from cisi_helpers.book.pages import WHEEL
 
@@ -26,7 +28,8 @@ from cisi_helpers.book import chapter
 CHAPTERS = {
     "01_markers": (
         'data = "cisi-imc"\ndivisor = 1',
-        "cells = chapter.load(data)\n\n# %%\nchapter.say(f'{cells.var_names[0]}: {6 // divisor}')",
+        "cells = chapter.load(data)\n\n# %%\nchapter.say(f'{cells.var_names[0]}: {6 // divisor}')"
+        "\n\n# %% [markdown]\n# ## Takeaways\n#\n# Six divides.\n#\n# ## Exercises",
     ),
     "02_positions": (
         'data = "simulated-imc"',
@@ -39,6 +42,17 @@ CHAPTERS = {
     ),
     "03_chemistry": ("cycles = 3", "chapter.data_note('Simulated: cycles')"),
 }
+FOR_LAB = """# Your markers
+
+They have an [r](../book/glossary.md#mean-r).
+
+```python
+<<from cisi_helpers.book>>
+if True:
+    <<chapter.say>>
+chapter.finding(f"{cells.var_names[0]} has a precision of {float('nan'):.2f}.")
+```
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +61,8 @@ def tiny_book(tmp_path, monkeypatch):
     shutil.copytree(sources.ROOT / "book" / "_static", root / "book" / "_static")
     shutil.copy(sources.ROOT / "_config.yml", root)
     (root / "book" / "glossary.md").write_text(
-        "# Glossary\n\n```{glossary}\n\nMean r\n  A score.\n```\n"
+        "# Glossary\n\n```{glossary}\n\nMean r\n  A score, unlike {term}`PALS`.\n\n"
+        "PALS\n  A zone.\n```\n"
     )
     (root / "book" / "running.md").write_text("# Running\n")
     (root / "book" / "commands.md").write_text("# Commands\n")
@@ -60,6 +75,8 @@ def tiny_book(tmp_path, monkeypatch):
     for name, (parameters, code) in CHAPTERS.items():
         text = HEADER.format(title=name[3:].capitalize(), parameters=parameters) + code
         (root / "notebooks" / f"{name}.py").write_text(text)
+    (root / "notebooks" / "lab").mkdir()
+    (root / "notebooks" / "lab" / "01_markers.md").write_text(FOR_LAB)
     monkeypatch.setattr(sources, "ROOT", root)
     monkeypatch.delenv("CISI_DATA", raising=False)
     monkeypatch.setenv("CISI_CACHE", str(tmp_path / "empty"))
@@ -106,9 +123,44 @@ def test_a_labs_book_has_the_chapters_that_fit_and_its_names_stay_text(cisi, tmp
     page = (built / "notebooks/01_markers.html").read_text("utf-8")
     assert "&lt;i&gt;CD3&lt;/i&gt;: 6" in page
     assert ".csv (2 cells)" in page
+    assert "1. Your markers" in page
+    assert not re.search("Takeaways|Exercises|Quick run|divisor", page)
+    glossary = (built / "book" / "glossary.html").read_text("utf-8")
+    assert "A score, unlike PALS." in glossary
+    assert "A zone" not in glossary
     front = (built / "book" / "yours.html").read_text("utf-8")
     assert "{{x}} &amp; `it&#39;s` $a$.csv" in front
     assert "It needs cell positions." in front
+    assert "&lt;i&gt;CD3&lt;/i&gt; has a precision of undefined." in front
+    assert "Chemistry" not in front
+
+
+def test_a_quick_book_takes_samples_and_clusters_and_draws_no_conclusions(
+    cisi, tiny_book, tmp_path
+):
+    lab = tiny_book / "notebooks" / "lab" / "01_markers.md"
+    lab.write_text(FOR_LAB.replace("if True", "if 'cell_type' in cells.obs"))
+    levels = np.random.default_rng(0).normal(np.repeat(10 * np.eye(3), 100, axis=0)).clip(0)
+    table = pd.DataFrame(levels, columns=["CD3", "CD20", "CD68"])
+    table.assign(image=["a", "b", "c"] * 100).to_csv("cells.csv", index=False)
+    Path("samples.csv").write_text("image,subject,condition\na,p,<i>\nb,q,<i>\nc,r,sham\n")
+    options = ["--data", "cells.csv", "--samples", "samples.csv", "--chapter", 1, "--quick"]
+    outcome = cisi("book", *options)
+    assert outcome.status == 0, outcome.output
+
+    obs = io.read_cells(tmp_path / "cells-book" / "cells.h5ad").obs
+    assert obs["cell_type"].str.partition(": ")[2].tolist() == list(table.columns.repeat(100))
+    assert obs["subject"].tolist() == ["p", "q", "r"] * 100
+    front, page = (
+        (tmp_path / "cells-book" / "html" / name).read_text("utf-8")
+        for name in ("book/yours.html", "notebooks/01_markers.html")
+    )
+    assert "its 3 X-shift clusters" in front
+    assert "<td>&lt;i&gt;</td><td>200</td><td>2</td><td>2</td>" in front
+    assert "X-shift clusters stand in for cell types" in page
+    for text in (front, page):
+        assert "Quick run: draw no conclusions" in text
+        assert not re.search("precision|CD3: 6", text)
 
 
 def test_the_columns_that_a_user_chose_are_those_that_a_chapter_gets(cisi, tmp_path):
@@ -138,6 +190,7 @@ def test_the_columns_that_a_user_chose_are_those_that_a_chapter_gets(cisi, tmp_p
         (["--chapter", "9"], "no chapter '9'"),
         (["--stored", "--quick"], "--stored"),
         (["--markers", "CD3"], "--data"),
+        (["--samples", "samples.csv"], "--data"),
         (["--data", "absent.csv"], "absent.csv"),
         (["--out", "sources"], "is not on record"),
         (["--repository", "https://example.org/a/b"], "--repository takes"),
