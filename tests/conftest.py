@@ -1,11 +1,12 @@
 import os
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from cisi_helpers.cli.main import main
+from cisi_helpers.cli.main import COMMANDS, main
 
 os.environ["CISI_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -35,12 +36,20 @@ class Outcome:
 
 @pytest.fixture
 def cisi(capsys):
-    """Run the command in this process. An error other than a user's mistake fails the test."""
+    """Run the command in this process. An error other than a user's mistake fails the test.
 
-    def run(*arguments):
+    A report takes a second, so there is none unless the test asks. It must then be complete.
+    """
+
+    def run(*arguments, report=False):
+        command = COMMANDS.get(arguments[0]) if arguments else None
+        if command and not report and "report" in signature(command).parameters:
+            arguments = (*arguments, "--no-report")
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
-        return Outcome(stop.value.code or 0, "".join(capsys.readouterr()))
+        output = "".join(capsys.readouterr())
+        assert "but its report" not in output
+        return Outcome(stop.value.code or 0, output)
 
     return run
 

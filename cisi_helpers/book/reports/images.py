@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # An image stands out if it is this many times above or below the median, and 3 robust SDs too.
 _FOLDS = pd.Series({"cell density": 3.0, "cell size": 1.6, "nuclear stain": 4.0, "brightness": 3.0})
 _MOST_PICTURES, _MOST_ROWS, _MOST_CELLS = 6, 40, 200_000
-BRIGHTNESS = "Brightness is that of the median channel, against the median image."
+BRIGHTNESS = "Brightness is that of positive cells, against the median image."
 
 
 def standing_out(measures: pd.DataFrame) -> pd.Series:
@@ -34,11 +34,15 @@ def standing_out(measures: pd.DataFrame) -> pd.Series:
 
 
 def marker_levels(cells: AnnData) -> pd.DataFrame:
-    """Images x markers: the mean of the image's cells, over that of the median image."""
+    """Images x markers: how bright the positive cells are, against the median image.
+
+    Weighting each cell by its signal makes this depend little on how many cells are positive.
+    """
     images = obs_columns.images(cells)
     step = 1 + cells.n_obs // max(_MOST_CELLS, 500 * len(images.categories))
-    values = pd.DataFrame(cells.X[::step], columns=list(cells.var_names)).clip(lower=0)
-    means = values.groupby(images[::step], observed=False).mean().set_axis(images.categories)
+    values = pd.DataFrame(cells.X[::step], None, list(cells.var_names), float).clip(lower=0)
+    squares, sums = (x.groupby(images[::step], observed=False).sum() for x in (values**2, values))
+    means = (squares / sums).fillna(0).set_axis(images.categories)
     return means / means.median().replace(0, np.nan)
 
 
@@ -96,19 +100,19 @@ def outlines(page: Page, outcome: "Outcome", odd: pd.Index) -> None:
     others = [name for name in previews if name not in odd]
     spread = others[:: max(1, len(others) // _MOST_PICTURES)]
     names = [*odd[: _MOST_PICTURES - 2], *spread][:_MOST_PICTURES]
-    # One scale for all, so that a dim image looks dim.
+    # No image is stretched beyond the usual one, so that a dim image looks dim.
     usual = np.maximum(np.median([one["tops"] for one in previews.values()], axis=0), 1e-12)
     pictures, masks, sizes = {}, {}, [float(previews[name]["pixel_size"]) for name in names]
     for name in names:
         title, one = f"⚠ {name}" if name in odd else name, previews[name]
-        nuclei, membranes = (one["stains"] / 255 * one["tops"] / usual).clip(0, 1)
+        nuclei, membranes = one["stains"] / 255 * one["tops"] / np.maximum(usual, one["tops"])
         pictures[title] = 0.85 * np.dstack([membranes, nuclei, membranes])
         masks[title] = one["mask"]
     title = "Outlines of the cells, on nuclei (green) and membranes (magenta)"
     figure = plots.image_panels(
         pictures, title, masks, sizes, max(2, style.columns_for(len(names)))
     )
-    shown = f"The middle of {len(names)} of {counted(len(previews), 'image')}, on one scale."
+    shown = f"The middle of {len(names)} of {counted(len(previews), 'image')}."
     page.figure("outlines", figure, f"{shown} Each outline should hold one nucleus.")
 
 
@@ -133,9 +137,10 @@ def cells(page: Page, outcome: "Outcome") -> None:
         shown = {*odd.index[:_MOST_ROWS], *levels.index[:: 1 + len(levels) // _MOST_ROWS]}
         logs = np.log2(levels[levels.index.isin(shown)].clip(lower=1e-3))
         look: dict = {
-            "label": "log2 of the ratio to the median",
+            "label": "log2 of the ratio",
             "diverging": True,
             "limits": (-4, 4),
         }
+        caption = "Positive cells, against the median image. A blue row is a dim image."
         figure = plots.heatmap(logs, f"Markers in {len(logs)} of {len(table):,} images", **look)
-        page.figure("markers", figure, "A blue row is a dim image. Single squares may be biology.")
+        page.figure("markers", figure, caption)
