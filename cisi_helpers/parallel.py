@@ -79,6 +79,11 @@ def in_threads(
     return [results[i] for i in range(len(items))]
 
 
+def stage(progress: Progress, start: int, stop: int) -> Progress:
+    """Report one stage as a stretch of 100."""
+    return progress and (lambda done, total: progress(start + (stop - start) * done // total, 100))
+
+
 def chunks(n_rows: int, most: int) -> list[slice]:
     """Cut rows into equal runs of at most ``most``. The cuts do not depend on the threads."""
     count = -(-n_rows // most)

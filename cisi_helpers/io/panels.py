@@ -5,17 +5,19 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
-import safetensors.numpy
+from safetensors.numpy import load_file, save
 
 from cisi_helpers.errors import InputError, reading
 from cisi_helpers.io import read_matrix, write_table
 from cisi_helpers.io.atomic import Inputs, PathLike, checksum, result_folder
 from cisi_helpers.sensing.neural.decoder import LearnedDecoder
+from cisi_helpers.sensing.neural.image_decoder import ImageDecoder
 from cisi_helpers.sensing.panel.panel import Panel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no image decoder
 _FILES = {
     "labelling_sheet.csv": "The conjugates to make, with advice on titration",
     "accuracy.csv": "Pearson's r to expect for each protein",
@@ -24,12 +26,14 @@ _FILES = {
     "U.csv": "The dictionary of the lasso, proteins x modules",
     "mixing.csv": "The barcodes with crosstalk or calibration, as the decoders expect them",
     "decoder.safetensors": "The learned decoder",
+    "image_accuracy.csv": "Pearson's r to expect of decoded images",
+    "image_decoder.safetensors": "The decoder of images",
     "training.parquet": "A sample of the training cells, without ids or positions",
     "panel.json": "The format's version, names, metals, settings and checksums",
     "README.txt": "This page",
 }
-_BINARY = ("decoder.safetensors", "training.parquet")  # these have checksums
-_OPTIONAL_TABLES = ("advice", "conjugates")  # of a Panel; the first release had neither
+_DECODERS: dict[str, Any] = {"decoder": LearnedDecoder, "image_decoder": ImageDecoder}
+_OPTIONAL_TABLES = ("advice", "conjugates", "image_accuracy")  # of a Panel
 CHANNEL_SWEEP = "accuracy_by_channels.csv"
 _BENCH_ADVICE = """\
 At the bench
@@ -40,6 +44,11 @@ At the bench
   concentration by its "dilution" to get there. Then calibrate, or stain new training slides.
 - Stain one slide with both this mix and ordinary antibodies, and run `cisi calibrate` on it.
 """
+
+
+def _binary_files(record: dict) -> list[str]:
+    """The files that have checksums."""
+    return [*(f"{name}.safetensors" for name in _DECODERS if name in record), "training.parquet"]
 
 
 def _conjugates(panel: Panel) -> dict[str, object]:
@@ -91,16 +100,19 @@ def write_panel(panel: Panel, path: PathLike, inputs: Inputs = (), replace: bool
     """
     with panel_folder(path, inputs, replace, panel) as folder:
         write_table(panel.labelling_sheet(), folder / "labelling_sheet.csv")
-        for name, table in {"accuracy": panel.accuracy, "advice": panel.advice}.items():
-            if table is not None:
+        for name in ("accuracy", "advice", "image_accuracy"):
+            if (table := getattr(panel, name)) is not None:
                 rounded = table.round(3).rename_axis("protein")
                 write_table(rounded, folder / f"{name}.csv", index=True)
         modules = panel.dictionary.set_axis(range(1, panel.dictionary.shape[1] + 1), axis=1)
         for name, matrix in {"A": panel.barcodes, "U": modules, "mixing": panel.mixing}.items():
             write_table(matrix.rename_axis(None), folder / f"{name}.csv", index=True)
         write_table(panel.training, folder / "training.parquet")
-        arrays, settings = panel.decoder.to_state()
-        (folder / "decoder.safetensors").write_bytes(safetensors.numpy.save(arrays))
+        settings = {}
+        for name in _DECODERS:
+            if decoder := getattr(panel, name):
+                arrays, settings[name] = decoder.to_state()
+                (folder / f"{name}.safetensors").write_bytes(save(arrays))
         record = {
             "format": "cisi-panel",
             "version": FORMAT_VERSION,
@@ -111,12 +123,14 @@ def write_panel(panel: Panel, path: PathLike, inputs: Inputs = (), replace: bool
                 for name in _OPTIONAL_TABLES
                 if (table := getattr(panel, name)) is not None
             },
-            "decoder": settings,
-            "sha256": {name: checksum(folder / name) for name in _BINARY},
+            **settings,
+            "hot_pixels": panel.hot_pixels,
+            "sha256": {name: checksum(folder / name) for name in _binary_files(settings)},
         }
         (folder / "panel.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         title = f"A panel of {panel.barcodes.shape[1]} proteins in {len(panel.barcodes)} channels"
-        files = "\n".join(f"{name:<21}{content}" for name, content in _FILES.items())
+        listed = [name for name in _FILES if panel.image_decoder or "image" not in name]
+        files = "\n".join(f"{name:<27}{_FILES[name]}" for name in listed)
         readme = "\n\n".join([title, "\n".join(panel.notes), files, _BENCH_ADVICE])
         (folder / "README.txt").write_text(readme, encoding="utf-8")
 
@@ -131,23 +145,29 @@ def read_panel(path: PathLike) -> Panel:
         )
     with reading(folder / "panel.json", "part of a sound panel"):
         record = json.loads((folder / "panel.json").read_text(encoding="utf-8"))
-        if record["version"] != FORMAT_VERSION:
+        if record["version"] not in (1, FORMAT_VERSION):
             raise InputError(
                 f"{folder} has version {record['version']} of the panel format, and this release "
                 f"reads up to version {FORMAT_VERSION}. Upgrade cisi-helpers."
             )
-        for name in _BINARY:
+        for name in _binary_files(record):
             if not (folder / name).is_file() or checksum(folder / name) != record["sha256"][name]:
                 raise InputError(f"In {folder}, {name!r} is missing or damaged. Copy it again.")
-        arrays = safetensors.numpy.load_file(folder / "decoder.safetensors")
+        decoders: dict[str, Any] = {
+            name: kind.from_state(load_file(folder / f"{name}.safetensors"), record[name])
+            for name, kind in _DECODERS.items()
+            if name in record
+        }
         panel = Panel(
             read_matrix(folder / "A.csv"),
-            LearnedDecoder.from_state(arrays, record["decoder"]),
+            decoders["decoder"],
             read_matrix(folder / "U.csv"),
             pd.read_parquet(folder / "training.parquet"),
             read_matrix(folder / "accuracy.csv"),
             record["metals"] and pd.Series(record["metals"], name="metal"),
             record["notes"],
+            image_decoder=decoders.get("image_decoder"),
+            hot_pixels=record.get("hot_pixels", "auto"),
             **{name: pd.DataFrame(**record[name]) for name in _OPTIONAL_TABLES if name in record},
         )
         if _conjugates(panel)["barcodes"] != record["barcodes"]:

@@ -16,7 +16,10 @@ from .evaluation import (
 )
 from .lasso import error_budgets as error_budgets, omp as omp, sparse_code as sparse_code
 from .neural.decoder import LearnedDecoder as LearnedDecoder
+from .neural.image_decoder import ImageDecoder as ImageDecoder
+from .neural.pixels import costain_image as costain_image
 from .panel.fit_check import FitCheck as FitCheck
+from .panel.for_images import score_images as score_images
 from .panel.making import (
     calibrate_panel as calibrate_panel,
     design_panel as design_panel,

@@ -193,7 +193,7 @@ def accuracy_by_channels(
         A factor on both.
     random_state : int or None
     **design
-        ``uncompressed`` and ``weights``, as for :func:`design_barcodes`.
+        ``uncompressed``, ``weights`` and ``max_per_protein``, as for :func:`design_barcodes`.
 
     Returns
     -------

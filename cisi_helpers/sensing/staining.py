@@ -56,6 +56,13 @@ SLIDES = {
 }
 
 
+def named_slide(slide: Slide | str) -> Slide:
+    """Look a name up in ``SLIDES``."""
+    if isinstance(slide, str) and slide not in SLIDES:
+        raise InputError(f"There is no slide {slide!r}. Choose from {listing(SLIDES)}.")
+    return SLIDES[slide] if isinstance(slide, str) else slide
+
+
 def compress(cells: pd.DataFrame, barcodes: pd.DataFrame) -> pd.DataFrame:
     """Mix proteins into composite channels without noise: the paper's Y = AX.
 
@@ -112,10 +119,7 @@ def costain(
     composites : DataFrame
         Cells x channels.
     """
-    if isinstance(slide, str):
-        if slide not in SLIDES:
-            raise InputError(f"There is no slide {slide!r}. Choose from {listing(SLIDES)}.")
-        slide = SLIDES[slide]
+    slide = named_slide(slide)
     proteins = select_columns(cells, barcodes.columns, "the cells")
     unusable = proteins.columns[~(np.isfinite(proteins) & (proteins >= 0)).all()]
     if len(unusable):

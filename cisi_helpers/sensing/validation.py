@@ -1,8 +1,8 @@
-"""Checks of training cells, barcodes, dictionaries and composites, shared by every decoder."""
+"""Checks of cells, images, barcodes, dictionaries and composites, shared by every decoder."""
 
 import inspect
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,19 +12,23 @@ from numpy.typing import ArrayLike
 
 from cisi_helpers.checks import require_numbers
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.names import name_key, require_distinct, select_columns
+from cisi_helpers.names import match_names, name_key, require_distinct, select_columns
 
 Cells: TypeAlias = pd.DataFrame | AnnData | ArrayLike
+Image: TypeAlias = Mapping[Any, np.ndarray]  # from a channel's name to its (Y, X) array
 
 Table = TypeVar("Table", pd.DataFrame, AnnData)
 
 MIN_CELLS = 50
 
 # Channels that no antibody stands behind. DNAM-1 and DNA-PKcs are proteins.
-_WORDS = (
+_DNA = (
     r"(ds)?dna(?![\W_]?(pk|pol|lig|topo|meth|dam))|iridium|intercalator|dapi|ho?e?chst|draq|sytox?"
-    r"|ir\W?19[13](d[id])?|19[13]\W?ir|cisplatin|ruthenium|background|bckg|bkg|autofluorescence"
-    r"|blank[a-z]?|empty[a-z]?|unused"
+    r"|ir\W?19[13](d[id])?|19[13]\W?ir"
+)
+_WORDS = (
+    rf"{_DNA}|cisplatin|ruthenium|background|bckg|bkg|autofluorescence|blank[a-z]?|empty[a-z]?"
+    r"|unused"
 )
 _GASES_AND_SALTS = r"arar|ar|xe|i|cs|ba|hg|pb|ru"
 _NOT_ANTIBODY = re.compile(
@@ -106,6 +110,11 @@ def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list
     if isinstance(cells, AnnData):
         return cells[:, ~names.isin(left_out)].copy(), left_out
     return cells.drop(columns=left_out), left_out
+
+
+def is_nuclear(name: Hashable) -> bool:
+    """Whether a channel without an antibody is named like a stain of DNA."""
+    return bool(_NOT_ANTIBODY.search(str(name)) and re.search(f"(?i){_DNA}|nucle", str(name)))
 
 
 def _numbers(table: Cells, where: str, names: Iterable[Hashable] | None = None) -> pd.DataFrame:
@@ -219,6 +228,33 @@ def check_composites(composites: Cells, channels: Iterable[Hashable]) -> pd.Data
         "Decode raw intensities, before any transformation or compensation between cells.",
     )
     return frame.clip(lower=0)
+
+
+def as_images(training: object) -> list[Image]:
+    """One image or several as a list, which is empty for a table of cells."""
+    images = training if isinstance(training, list | tuple) else [training]
+    if all(isinstance(i, Mapping) and np.ndim(next(iter(i.values()), 0)) > 1 for i in images):
+        return list(images)
+    return []
+
+
+def check_image(
+    image: Image, names: Iterable[Hashable], where: str = "the image"
+) -> list[np.ndarray]:
+    """Return the named channels of an image, without copying or reading them."""
+    if not isinstance(image, Mapping):
+        raise InputError(f"Give {where} as a mapping from channel names to (Y, X) arrays.")
+    planes = {name: np.asarray(image[name]) for name in match_names(names, image, where)}
+    first = next(iter(planes.values()))
+    for name, plane in planes.items():
+        if plane.ndim != 2 or plane.shape != first.shape or not plane.size:
+            raise InputError(
+                f"The channels of {where} must be (Y, X) arrays of one shape, and {name!r} has the "
+                f"shape {plane.shape}."
+            )
+        if plane.dtype.kind not in "buif":
+            raise InputError(f"Channel {name!r} of {where} does not hold numbers.")
+    return list(planes.values())
 
 
 def check_sparse_problem(

@@ -224,7 +224,7 @@ def test_design(cisi, tmp_path, cells):
 
 def test_channel_counts_are_compared_with_the_given_effort(cisi, tmp_path, cells, monkeypatch):
     steps, train = [], training.train
-    monkeypatch.setattr(training, "train", lambda *job: steps.append(job[2]) or train(*job))
+    monkeypatch.setattr(training, "train", lambda *job: steps.append(job[4]) or train(*job))
     write_cells(cells, tmp_path / "cells.h5ad")
     options = "--channels", 4, "--compare", "6,4", "--effort", 0.02, "--out", tmp_path / "panel"
     assert cisi("design", tmp_path / "cells.h5ad", *options).status == 0
@@ -242,7 +242,7 @@ def test_channel_counts_are_compared_with_the_given_effort(cisi, tmp_path, cells
     ],
 )
 def test_design_refuses_before_it_searches(cisi, tmp_path, cells, monkeypatch, options, message):
-    monkeypatch.delattr("cisi_helpers.sensing.design.search.fit_surrogate")
+    monkeypatch.delattr("cisi_helpers.sensing.design.search.cell_surrogate")
     write_cells(cells, tmp_path / "cells.h5ad")
     outcome = cisi("design", tmp_path / "cells.h5ad", "--out", tmp_path / "panel", *options)
     assert outcome.status > 0

@@ -6,24 +6,22 @@ from hypothesis import given, settings, strategies as st
 from cisi_helpers.datasets import simulate_imc_cells
 from cisi_helpers.errors import InputError
 from cisi_helpers.sensing import assign_metals, design_barcodes, fewest_channels, random_barcodes
-from cisi_helpers.sensing.design import search
-from cisi_helpers.sensing.neural.augmentation import unitless
+from cisi_helpers.sensing.design import surrogate
 
 CELLS = simulate_imc_cells(1500).to_df().astype(float)
 FEW = CELLS[["CD3", "CD4", "CD8a", "CD20", "CD68", "MPO", "SMA"]]
 
 
 def surrogate_errors(cells, mixing):
-    values, scales = unitless(cells.to_numpy())
-    model = search.fit_surrogate(values, len(mixing), np.random.default_rng(5))
-    mixing = np.ascontiguousarray(mixing.to_numpy() * scales)
-    return model, mixing, pd.Series(search.squared_errors(model, mixing), cells.columns)
+    model = surrogate.cell_surrogate(cells.to_numpy(), len(mixing), np.random.default_rng(5))
+    errors = surrogate.squared_errors(model, mixing.to_numpy())
+    return model, mixing.to_numpy() * model.scales, pd.Series(errors, cells.columns)
 
 
 def test_the_surrogate_equals_its_formula():
     model, mixing, errors = surrogate_errors(FEW, random_barcodes(FEW.columns, 4, random_state=0))
     truth, measured = model.cells, mixing @ model.cells * model.noise
-    covariances = mixing @ model.moments @ mixing.T * (1 + search._NOISE**2 * np.eye(4))
+    covariances = mixing @ model.moments @ mixing.T * (1 + surrogate._NOISE**2 * np.eye(4))
     solved = np.linalg.solve(covariances, measured)
     chances = (model.priors / np.sqrt(np.linalg.det(covariances)))[:, None]
     chances = chances / (measured * solved).sum(axis=1) ** 2

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.names import match_names, name_key
+from cisi_helpers.names import as_list, match_names, name_key
 from cisi_helpers.sensing.staining import compress
 from cisi_helpers.sensing.validation import Cells, check_training
 
@@ -29,7 +29,7 @@ def owned_conjugates(owned: Owned, proteins: pd.Index) -> pd.DataFrame:
     stock, spelling = pd.DataFrame(index=proteins), dict[str, str]()
     for antibody, metals in (owned or {}).items():
         (protein,) = match_names([antibody], proteins, "the panel's proteins")
-        for metal in [metals] if isinstance(metals, str) else metals:
+        for metal in as_list(metals):
             stock.loc[protein, spelling.setdefault(metal_key(metal), metal)] = 1.0
     return stock.fillna(0)
 

@@ -32,6 +32,12 @@ class Variation:
     counts: float = 70.0  # the ions or photons behind a channel's mean value, on a typical slide
     counts_spread: float = 0.8
 
+    def mixings(self, mixing: np.ndarray, n_slides: int, rng: np.random.Generator) -> np.ndarray:
+        """Slides x proteins x channels: the mixing, with each slide's conjugate errors."""
+        severity = rng.standard_normal((n_slides, 1, 1), np.float32)
+        errors = rng.standard_normal((n_slides, *mixing.T.shape), np.float32)
+        return mixing.T * np.exp(self.conjugates * severity * errors)
+
 
 class Examples(NamedTuple):
     """Simulated cells. The truth is ``proteins * brightness``."""
@@ -91,8 +97,8 @@ class Simulator:
         """New cells on many random slides. Their number must be a multiple of 16."""
         variation, normal, proteins = self.variation, self._normal, self.proteins(n_cells)
         n_slides, n_channels = n_cells // _CELLS_PER_SLIDE, len(mixing)
-        errors = variation.conjugates * normal(n_slides, 1, 1) * normal(n_slides, *mixing.T.shape)
-        signal = proteins.reshape(n_slides, _CELLS_PER_SLIDE, -1) @ (mixing.T * np.exp(errors))
+        mixings = variation.mixings(mixing, n_slides, self.rng)
+        signal = proteins.reshape(n_slides, _CELLS_PER_SLIDE, -1) @ mixings
         haze = variation.background * self.rng.random((n_slides, 1, 1), np.float32) ** 3
         signal = (signal + haze * np.abs(normal(n_slides, 1, n_channels))).reshape(n_cells, -1)
         brightness = np.exp(variation.brightness * normal(n_cells, 1))

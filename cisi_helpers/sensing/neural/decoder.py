@@ -20,6 +20,7 @@ from cisi_helpers.sensing.neural.augmentation import (
     Variation,
     prominence,
     unitless,
+    variances,
 )
 from cisi_helpers.sensing.neural.slide_model import SlideModel
 from cisi_helpers.sensing.validation import (
@@ -33,7 +34,7 @@ from cisi_helpers.sensing.validation import (
 MOST_PROTEINS, MOST_CHANNELS = 200, 100
 DEFAULT_STEPS = 2500
 _PLAIN, _ADAPTED = 1, 2  # the versions of the stored state
-_CELLS_PER_JOB = 2000
+_CELLS_PER_STEP, _CELLS_PER_JOB = 768, 2000
 _MARGINS = 1, 1 - 1e-6, 1 + 1e-6  # keep an estimate inside its bounds, whatever rescaling rounds to
 _KEPT_BACK, _N_CALIBRATIONS = 0.08, 49_152
 # Calibration uses ordinary cells, on slides whose conjugates are realistically off.
@@ -118,7 +119,7 @@ class LearnedDecoder(Estimator):
         barcodes = check_barcodes(self.barcodes)
         require_panel_size(*barcodes.T.shape)
         table, n_clipped = check_training(training, barcodes.columns)
-        from cisi_helpers.sensing.neural.training import train
+        from cisi_helpers.sensing.neural.training import on_cells, train
 
         cells, scales = unitless(table.to_numpy())
         arrays = {
@@ -136,7 +137,14 @@ class LearnedDecoder(Estimator):
         # Fewer cells leave wider gaps between them to fill.
         variation = Variation(jitter=Variation.jitter * max(1, 5000 / len(cells)) ** 0.4)
         simulator = Simulator(cells, importance * ~kept_back, variation, rng)
-        arrays |= train(simulator, model.mixing, self.n_steps, progress)
+        arrays |= train(
+            network.initial_weights(network.weight_shapes(*barcodes.shape), rng),
+            on_cells,
+            lambda n_steps: simulator.measure(n_steps * _CELLS_PER_STEP, model.mixing),
+            (model.mixing, variances(cells)),
+            self.n_steps,
+            progress,
+        )
         everyone = Simulator(cells, np.ones(len(cells)), _ORDINARY, rng)
         model.calibrate_gains(everyone.measure(_N_CALIBRATIONS, model.mixing))
         unseen = Simulator(cells, importance * kept_back, _ORDINARY, rng)

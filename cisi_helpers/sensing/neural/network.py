@@ -32,15 +32,42 @@ def weight_shapes(n_channels: int, n_proteins: int) -> dict[str, tuple[int, ...]
     }
 
 
-def initial_weights(n_channels: int, n_proteins: int, rng: np.random.Generator) -> Weights:
-    """Weights with which the network shares out each channel evenly."""
-    shapes = weight_shapes(n_channels, n_proteins)
-    n_features, width = shapes["input"]
-    sizes = {"input": n_features**-0.5, "input_bias": 0.3, "hidden": 0.7 * width**-0.5}
+def unet_shapes(n_channels: int, n_proteins: int, n_context: int) -> dict[str, tuple[int, ...]]:
+    """The same for the image decoder. A 3 x 3 convolution is a matrix with 9 rows per input."""
+    fine = 16 * int(np.clip((n_proteins + 16) / 16, 2, 4))
+    middle, coarse = fine + 16, fine + 32
+    matrices = {
+        "input": (4 * n_channels + n_context, fine),
+        "hidden0": (fine, fine),
+        "hidden_down1": (4 * fine, middle),
+        "hidden1": (9 * middle, middle),
+        "hidden_down2": (4 * middle, coarse),
+        "hidden2": (9 * coarse, coarse),
+        "hidden_up2": (coarse, middle),
+        "hidden_up1": (middle, fine),
+        "output": (fine, n_proteins + n_channels),
+    }
+    return {**matrices, **{f"{name}_bias": shape[1:] for name, shape in matrices.items()}}
+
+
+def is_hidden(name: str) -> bool:
+    """Whether an array of weights is a matrix between hidden layers, or a stack of them."""
+    return name.startswith("hidden") and not name.endswith("bias")
+
+
+def initial_weights(shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> Weights:
+    """Weights with which a network shares out each channel evenly."""
+    sizes = {name: 0.7 * shapes[name][-2] ** -0.5 for name in filter(is_hidden, shapes)}
+    sizes |= {"input": shapes["input"][0] ** -0.5, "input_bias": 0.3}
     return {
         name: sizes.get(name, 0.0) * rng.standard_normal(shape, np.float32)
         for name, shape in shapes.items()
     }
+
+
+def shared_out(claims: Array, channels: Array, mixing: Array) -> Array:
+    """Divide each channel among its proteins by their claims: one step of Richardson-Lucy."""
+    return claims * (channels / (claims @ mixing.T + 1e-12) @ (mixing / mixing.sum(axis=0)))
 
 
 def _level(channels: Array) -> Array:
@@ -69,9 +96,8 @@ def estimate(
 ) -> Array:
     """Cells x proteins: never negative, and zero where all of a protein's channels are."""
     claims, odds = _positive_pair(xp, weights, "output", state)
-    portions = mixing / mixing.sum(axis=0)
     for _ in range(_N_SHARINGS):
-        claims = claims * (channels / (claims @ mixing.T + 1e-12) @ portions)
+        claims = shared_out(claims, channels, mixing)
     return claims * (2 * odds / (1 + odds))
 
 

@@ -11,8 +11,8 @@ from anndata import AnnData
 from scipy.optimize import nnls
 
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.names import name_key
-from cisi_helpers.parallel import Progress
+from cisi_helpers.names import as_list, name_key
+from cisi_helpers.parallel import Progress, stage
 from cisi_helpers.sensing import protein_correlations
 from cisi_helpers.sensing.barcodes import direct_pairs
 from cisi_helpers.sensing.design.metals import (
@@ -26,13 +26,16 @@ from cisi_helpers.sensing.design.metals import (
 from cisi_helpers.sensing.design.search import default_trials, design_barcodes
 from cisi_helpers.sensing.evaluation import Fold, HeldOut, hold_out
 from cisi_helpers.sensing.neural.decoder import DEFAULT_STEPS, LearnedDecoder
+from cisi_helpers.sensing.neural.image_decoder import IMAGE_STEPS, ImageDecoder
 from cisi_helpers.sensing.panel.fit_check import conjugate_table
+from cisi_helpers.sensing.panel.for_images import split_images, with_image_decoder
 from cisi_helpers.sensing.panel.panel import Panel, titration
 from cisi_helpers.sensing.scores import pearson, positive_level, protein_scores
 from cisi_helpers.sensing.smaf import SMAF
 from cisi_helpers.sensing.splitting import split_cells, subsample
 from cisi_helpers.sensing.staining import costain
 from cisi_helpers.sensing.validation import (
+    Image,
     barcodable,
     check_barcodes,
     check_composites,
@@ -48,17 +51,12 @@ _RUNS = {"clean": 1, "shot noise": 1, "conjugate error": 32}
 _LEAST_SHARE = 0.01  # of a channel's signal, for an entry that the design did not foresee
 _LEAST_STANDARD_ERRORS = 6
 _LEAST_AGREEMENT = 0.5
-_DEAD, _WEAK = 0.2, 0.5  # the most that a conjugate may give of what it should
+_MOST_IF_DEAD, _MOST_IF_WEAK = 0.2, 0.5  # of what a conjugate should give
 _VERDICTS = {
     "dead": "Dead conjugates, to be made again",
     "weak": "Weak conjugates",
     "unknown": "Conjugates that this slide cannot confirm",
 }
-
-
-def _stage(progress: Progress, start: int, stop: int) -> Progress:
-    """Report one stage as a stretch of 100."""
-    return progress and (lambda done, total: progress(start + (stop - start) * done // total, 100))
 
 
 def _sample(training: pd.DataFrame, most: int, random_state: int) -> pd.DataFrame:
@@ -134,6 +132,10 @@ def design_panel(
     spillover: pd.DataFrame | None = None,
     owned: Owned = None,
     dictionary: pd.DataFrame | None = None,
+    max_per_protein: int = 2,
+    images: Mapping[str, Image] | None = None,
+    context: Iterable[str] = (),
+    pixel_size: float | None = None,
     effort: float = 1.0,
     random_state: int = 0,
     progress: Progress = None,
@@ -151,7 +153,7 @@ def design_panel(
     keep
         DNA, background and blank channels are left out, and listed in the panel's ``notes``,
         unless they are named here, in ``uncompressed``, in ``weights`` or in finished barcodes.
-    uncompressed, weights
+    uncompressed, weights, max_per_protein
         As for :func:`design_barcodes`.
     metals, spillover
         As for :func:`assign_metals`. The decoders then expect that crosstalk.
@@ -159,6 +161,11 @@ def design_panel(
         Conjugates to keep where that costs little, as ``{"CD3": "Er170"}`` or with lists of metals.
     dictionary
         For the lasso. By default :class:`SMAF` learns one.
+    images
+        The images that the cells were measured on, or crops of them, by the names in
+        ``obs["image"]``. The barcodes are then designed for pixels, and the panel decodes images.
+    context, pixel_size
+        As for :class:`ImageDecoder`.
     effort
         A factor on the length of the search and of training. 0.1 is enough to try things out.
 
@@ -169,40 +176,45 @@ def design_panel(
     """
     n_steps = with_effort(DEFAULT_STEPS, effort)
     given = check_barcodes(channels) if isinstance(channels, pd.DataFrame) else None
-    uncompressed = [uncompressed] if isinstance(uncompressed, str) else list(uncompressed)
+    uncompressed = as_list(uncompressed)
     if given is not None and (uncompressed or weights):
         raise InputError("Finished barcodes leave no choice of uncompressed markers or weights.")
     cells = subsample(cells, _MOST_CELLS, random_state)
     left_out: list[str] = []
     if given is None:
-        named = [keep] if isinstance(keep, str) else list(keep)
-        cells, left_out = barcodable(cells, [*named, *uncompressed, *(weights or ())])
+        cells, left_out = barcodable(cells, [*as_list(keep), *uncompressed, *(weights or ())])
     training, n_clipped = check_training(cells, None if given is None else given.columns)
     stock = owned_conjugates(owned, training.columns)
     if has_metals := (metals is not None or spillover is not None or not stock.empty):
         n_channels = channels if given is None else len(given)
         metals = free_metals(metals, spillover, n_channels, stock.columns).index
 
-    barcodes = given
+    barcodes, context, split = given, as_list(context), None
+    if images is not None:
+        split = split_images(cells, images, list(training.columns), context, random_state)
+        progress, later = stage(progress, 0, 35), stage(progress, 35, 100)
     if barcodes is None:
         n_trials = with_effort(default_trials(channels, training.shape[1]), effort)
         search = partial(design_barcodes, uncompressed=uncompressed, weights=weights, owned=owned)
         search = partial(search, n_channels=channels, random_state=random_state)
-        barcodes = search(training, n_trials=n_trials, progress=_stage(progress, 0, 40))
+        search = partial(search, max_per_protein=max_per_protein, context=context)
+        tissue = training if split is None else split.training
+        barcodes = search(tissue, n_trials=n_trials, progress=stage(progress, 0, 40))
     mixing, assigned = barcodes, None
     if has_metals:
         assigned = assign_metals(training, barcodes, spillover, metals, random_state, owned)
         mixing = with_crosstalk(barcodes, assigned, spillover)
+    is_searched = given is None and images is None
     # A short form of the whole design, repeated without some subjects, shows what new ones lose.
     rehearsal = hold_out(
         subsample(cells, _STORED_CELLS, random_state),
-        partial(search, n_trials=max(1, n_trials // 16)) if given is None else mixing,
+        partial(search, n_trials=max(1, n_trials // 16)) if is_searched else mixing,
         partial(LearnedDecoder, n_steps=max(1, n_steps // 8), random_state=random_state),
         random_state=random_state,
-        progress=_stage(progress, 40, 75),
+        progress=stage(progress, 40, 75),
     )
     decoder = LearnedDecoder(mixing, n_steps, random_state)
-    decoder.fit(training, progress=_stage(progress, 75, 100))
+    decoder.fit(training, progress=stage(progress, 75, 100))
     sample = _sample(training, _STORED_CELLS, random_state)
     if dictionary is None:
         dictionary = _dictionary(sample, random_state)
@@ -226,7 +238,12 @@ def design_panel(
     if left_out:
         notes.append(f"Left out as DNA, background or blank: {listing(left_out, 100)}.")
     modules = check_dictionary(dictionary, barcodes.columns).T
-    return Panel(barcodes, decoder, modules, sample, accuracy, assigned, notes, advice=advice)
+    panel = Panel(barcodes, decoder, modules, sample, accuracy, assigned, notes, advice=advice)
+    if split is None:
+        return panel
+    n_steps = with_effort(IMAGE_STEPS, effort)
+    of_images = ImageDecoder(mixing, context, pixel_size, n_steps, random_state)
+    return with_image_decoder(panel, of_images, split, later)
 
 
 class Calibration(NamedTuple):
@@ -290,7 +307,8 @@ def fit_mixing(
     unseen = ~seen.any() | ((strength.max() < typical / 10) & (shares.max() < 3 * _LEAST_SHARE))
     expected = strength.max().mask(unseen, typical)
     most = (strength + 2 * error) / expected
-    verdicts = np.select([most < _DEAD, most < _WEAK, seen], ["dead", "weak", "sound"], "unknown")
+    cases = [most < _MOST_IF_DEAD, most < _MOST_IF_WEAK, seen]
+    verdicts = np.select(cases, ["dead", "weak", "sound"], "unknown")
     conjugates = conjugate_table(barcodes, strength=strength / expected, verdict=verdicts)
     mixing.loc[:, unseen] = barcodes.loc[:, unseen] * typical
     agreement = pd.Series(agreement, barcodes.index)
@@ -407,6 +425,7 @@ def calibrate_panel(
     return replace(
         panel,
         decoder=decoder,
+        image_decoder=panel.image_decoder and panel.image_decoder.with_mixing(fitted.mixing),
         dictionary=_dictionary(sample, random_state).T,
         training=sample,
         accuracy=pd.DataFrame({"before calibration": before, "after calibration": after["r"]}),

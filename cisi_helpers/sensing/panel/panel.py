@@ -14,6 +14,7 @@ from cisi_helpers.parallel import Progress
 from cisi_helpers.sensing.barcodes import direct_pairs
 from cisi_helpers.sensing.design.metals import metal_key
 from cisi_helpers.sensing.neural.decoder import LearnedDecoder
+from cisi_helpers.sensing.neural.image_decoder import ImageDecoder
 from cisi_helpers.sensing.panel.fit_check import REFUSALS, Account, FitCheck, conjugate_table
 from cisi_helpers.sensing.scores import positive_level
 
@@ -51,6 +52,12 @@ class Panel:
     advice : DataFrame, optional
         A row per protein: "r", "precision" and "recall", each also "after dilution", the
         "relative brightness" and "dilution", and for a new design "leave uncompressed".
+    image_decoder : ImageDecoder, optional
+        If the panel was designed from images. :meth:`adapt` adapts it too.
+    image_accuracy : DataFrame, optional
+        A row per protein: Pearson's r of :func:`score_images` on new subjects, for two slides.
+    hot_pixels : str
+        The filter that the training images went through, and that composite images will.
     """
 
     barcodes: pd.DataFrame
@@ -62,6 +69,9 @@ class Panel:
     notes: list[str] = field(default_factory=list)
     conjugates: pd.DataFrame | None = None
     advice: pd.DataFrame | None = None
+    image_decoder: ImageDecoder | None = None
+    image_accuracy: pd.DataFrame | None = None
+    hot_pixels: str = "auto"
 
     @property
     def mixing(self) -> pd.DataFrame:
@@ -147,10 +157,13 @@ class Panel:
         return self._adapted(self._fit_check.account(self.composites(cells)), raw)
 
     def adapt_and_check(
-        self, cells: AnnData, raw: bool = False, progress: Progress = None
+        self, cells: AnnData, raw: bool = False, progress: Progress = None, linear: bool = False
     ) -> tuple[Self, pd.DataFrame]:
-        """The results of :meth:`adapt` and :meth:`check`, from one fit."""
-        account = self._fit_check.account(composites := self.composites(cells))
+        """The results of :meth:`adapt` and :meth:`check`, from one fit.
+
+        ``linear`` says that the values are known to be untransformed, as an instrument's are.
+        """
+        account = self._fit_check.account(composites := self.composites(cells), linear)
         adapted = self._adapted(account, raw)
         return adapted, self._fit_check.check(composites, cells.obs.get("image"), progress, account)
 
@@ -159,7 +172,12 @@ class Panel:
         if verdict in REFUSALS and not raw:
             problem = REFUSALS[verdict].format(detail)
             raise InputError(f"The channels {listing(self.barcodes.index)} {problem}")
-        return replace(self, decoder=account.adapt(self.decoder), conjugates=account.conjugates)
+        decoder, of_images = account.adapt(self.decoder), self.image_decoder
+        if of_images and account.model:
+            of_images = of_images.on_slide(account.model, account.units)
+        return replace(
+            self, decoder=decoder, image_decoder=of_images, conjugates=account.conjugates
+        )
 
     def decode(
         self,

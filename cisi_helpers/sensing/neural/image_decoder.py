@@ -1,0 +1,219 @@
+"""A decoder of pixels, which learns from ordinary single-protein images."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from cisi_helpers.checks import require_count
+from cisi_helpers.errors import InputError, listing
+from cisi_helpers.names import as_list, require_distinct
+from cisi_helpers.parallel import Progress, in_threads
+from cisi_helpers.sensing.barcodes import direct_pairs
+from cisi_helpers.sensing.neural import network
+from cisi_helpers.sensing.neural.decoder import require_panel_size
+from cisi_helpers.sensing.neural.pixels import PixelSimulator
+from cisi_helpers.sensing.neural.slide_model import SlideModel
+from cisi_helpers.sensing.validation import (
+    Estimator,
+    Image,
+    check_barcodes,
+    check_composites,
+    check_image,
+)
+
+IMAGE_STEPS = 12_000
+_CROPS_PER_STEP = 16
+_TILE, _MARGIN, _STRIDE = 256, 12, 4  # the network sees no further than the margin
+_SAME_SCALE = 1.25  # pixel sizes within this factor of each other
+_VERSION = 1
+
+
+@dataclass(eq=False, repr=False)
+class ImageDecoder(Estimator):
+    """Decode composite images into an image of each protein, with a small U-Net.
+
+    It learns from ordinary single-protein images, which are mixed anew at each step on simulated
+    slides, and needs no masks. An image is a mapping from channel names to (Y, X) arrays of ion
+    counts, or of fluorescence without its background. It has been checked on composites that were
+    simulated from real images, and not on measured composites.
+
+    Parameters
+    ----------
+    barcodes : DataFrame, channels x proteins
+        As for :class:`LearnedDecoder`.
+    context : names
+        Uncompressed channels, such as DNA, that every image has and the network may look at.
+    pixel_size : float, optional
+        Of the training images, in µm. The network knows shapes at that scale only.
+    n_steps : int
+        Training steps. Fitting time grows in proportion; a tenth of the default gives fair
+        pictures, and 100 is enough to try things out.
+    random_state : int, Generator or None
+
+    Examples
+    --------
+    >>> from cisi_helpers.datasets import simulate_fields
+    >>> from cisi_helpers.sensing import ImageDecoder, costain_image, random_barcodes
+    >>> training, unseen = (field.image for field in simulate_fields(2, (96, 96)))
+    >>> barcodes = random_barcodes(["CD3", "CD20", "CD68", "SMA"], 3, random_state=0)
+    >>> decoder = ImageDecoder(barcodes, context=["HH3"], n_steps=25).fit([training])
+    >>> truth, composites = costain_image(unseen, barcodes, random_state=0)
+    >>> decoder.predict(composites)["CD3"].shape
+    (96, 96)
+    """
+
+    barcodes: pd.DataFrame
+    context: Sequence[Hashable] = ()
+    pixel_size: float | None = None
+    n_steps: int = IMAGE_STEPS
+    random_state: int | np.random.Generator | None = 0
+
+    def fit(self, images: Sequence[Image], y: None = None, progress: Progress = None) -> Self:
+        """Learn from images of the barcodes' proteins and the context, up to 200 million pixels."""
+        require_count("n_steps", self.n_steps)
+        if self.pixel_size is not None and not 0 < self.pixel_size < np.inf:
+            raise InputError(f"The pixel size must be above 0 µm, not {self.pixel_size}.")
+        barcodes, context = check_barcodes(self.barcodes), as_list(self.context)
+        require_panel_size(*barcodes.T.shape)
+        require_distinct([*barcodes.columns, *context], "the barcodes' proteins and the context")
+        rng = np.random.default_rng(self.random_state)
+        simulator = PixelSimulator(images, list(barcodes.columns), context, rng)
+        from cisi_helpers.sensing.neural import training
+
+        mixing = barcodes.to_numpy(np.float32)
+        gains = mixing.sum(axis=0)
+        means, variances = simulator.means * gains, simulator.variances * gains**2
+        weights = training.train(
+            network.initial_weights(network.unet_shapes(*mixing.shape, len(context)), rng),
+            training.on_crops,
+            lambda n_steps: simulator.measure(n_steps * _CROPS_PER_STEP, mixing),
+            (mixing / gains, means, variances),
+            self.n_steps,
+            progress,
+        )
+        scales = {"unit": np.array([simulator.unit]), "context": simulator.context_scales}
+        self.barcodes_, self.arrays_ = barcodes, weights | scales | {"means": means}
+        return self
+
+    def tiling(self, pixel_size: float | None = None) -> tuple[int, int]:
+        """How to cut a large image: the margin that a tile needs, and the step of its corner.
+
+        Tiles that are cut so give the same pixels as the whole image. ``InputError`` is raised if
+        ``pixel_size`` is known, and more than a quarter from that of the training images.
+        """
+        ratio = pixel_size / self.pixel_size if pixel_size and self.pixel_size else 1
+        if not 1 / _SAME_SCALE <= ratio <= _SAME_SCALE:
+            raise InputError(
+                f"The decoder learnt from pixels of {self.pixel_size:g} µm, and these are "
+                f"{pixel_size:g} µm wide, which changes both shapes and counts. Bin the finer "
+                "images to match, or train on images like these."
+            )
+        return _MARGIN, _STRIDE
+
+    def predict(
+        self, image: Image, pixel_size: float | None = None, progress: Progress = None
+    ) -> dict[Hashable, np.ndarray]:
+        """Turn one image of the channels and the context into an image of the proteins.
+
+        Parameters
+        ----------
+        image : mapping from name to (Y, X) array
+            Channels are matched by name, and must be in the unit of the training images.
+        pixel_size : float, optional
+            In µm. See :meth:`tiling`.
+
+        Returns
+        -------
+        dict from protein to (Y, X) array of float32
+            Never negative. Beyond the result, memory does not depend on the image's size.
+        """
+        self._require_fitted()
+        self.tiling(pixel_size)
+        names = [*self.barcodes_.index, *as_list(self.context)]
+        planes = check_image(image, names, "the composite image")
+        height, width = planes[0].shape
+        spread = np.s_[:: 1 + height // 256, :: 1 + width // 256]
+        sample = pd.DataFrame({n: p[spread].ravel() for n, p in zip(names, planes, strict=True)})
+        if np.isfinite(sample).all(axis=None):  # or else a tile will say so
+            check_composites(sample, self.barcodes_.index)
+        proteins = np.empty((self.barcodes_.shape[1], height, width), np.float32)
+
+        def decode(corner: tuple[int, int]) -> None:
+            around = [slice(max(0, at - _MARGIN), at + _TILE + _MARGIN) for at in corner]
+            pixels = np.stack([plane[*around] for plane in planes], axis=-1, dtype=np.float32)
+            if broken := list(np.array(names)[~np.isfinite(pixels.sum(axis=(0, 1)))]):
+                raise InputError(
+                    f"The composite image holds NaN or infinity in {listing(broken)}. Set pixels "
+                    "that were not measured to 0."
+                )
+            # Tiles all get one size, so that the network is compiled once.
+            pads = [
+                (before := max(0, _MARGIN - at), _TILE + 2 * _MARGIN - before - size)
+                for at, size in zip(corner, pixels.shape, strict=False)
+            ]
+            decoded = self._decode(np.pad(pixels.clip(min=0), [*pads, (0, 0)], "symmetric"))
+            target = proteins[:, corner[0] : corner[0] + _TILE, corner[1] : corner[1] + _TILE]
+            target[:] = decoded[:, _MARGIN:, _MARGIN:][:, : target.shape[1], : target.shape[2]]
+
+        in_threads(decode, list(product(range(0, height, _TILE), range(0, width, _TILE))), progress)
+        return dict(zip(self.barcodes_.columns, proteins, strict=True))
+
+    def _decode(self, pixels: np.ndarray) -> np.ndarray:
+        """Y x X x (channels, context) to proteins x Y x X."""
+        from cisi_helpers.sensing.neural import unet
+
+        arrays, mixing = self.arrays_, self.barcodes_.to_numpy(np.float32)
+        channels, context = np.split(pixels[None], [len(mixing)], axis=-1)
+        unit, gains = np.float32(arrays["unit"][0]), mixing.sum(axis=0)
+        context = context / arrays["context"].astype(np.float32)
+        counts = unet.estimate(arrays, channels / unit, context, mixing / gains, arrays["means"])
+        proteins = np.moveaxis(np.asarray(counts)[0] * (unit / gains), -1, 0)
+        for channel, protein in zip(*direct_pairs(mixing), strict=True):
+            proteins[protein] = pixels[..., channel] / gains[protein]
+        return proteins
+
+    def on_slide(self, slide: SlideModel, units: np.ndarray) -> Self:
+        """A copy for one slide, which gives the model's proteins times ``units``."""
+        return self.with_mixing(pd.DataFrame(slide.mixing / units, *self.barcodes_.axes))
+
+    def with_mixing(self, mixing: pd.DataFrame) -> Self:
+        """A copy for slides on which each protein (columns) adds this much to each channel."""
+        adapted = copy(self)
+        adapted.barcodes_ = mixing.loc[*self.barcodes_.axes]
+        return adapted
+
+    def to_state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """The fitted decoder as named arrays, and settings that JSON can hold."""
+        self._require_fitted()
+        arrays = {**self.arrays_, "barcodes": self.barcodes_.to_numpy()}
+        arrays["trained"] = check_barcodes(self.barcodes).to_numpy()
+        settings = {
+            "version": _VERSION,
+            "channels": self.barcodes_.index.tolist(),
+            "proteins": self.barcodes_.columns.tolist(),
+            "context": as_list(self.context),
+            "pixel_size": self.pixel_size and float(self.pixel_size),
+            "n_steps": int(self.n_steps),
+            "random_state": self.random_state if isinstance(self.random_state, int) else None,
+        }
+        return {name: np.ascontiguousarray(array) for name, array in arrays.items()}, settings
+
+    @classmethod
+    def from_state(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> Self:
+        """Rebuild a fitted decoder from the result of :meth:`to_state`."""
+        if settings.get("version") != _VERSION:
+            raise InputError(
+                f"The image decoder is stored in version {settings.get('version')}, and this "
+                f"release reads version {_VERSION}. Upgrade cisi-helpers."
+            )
+        arrays, axes = dict(arrays), (settings["channels"], settings["proteins"])
+        trained, barcodes = (pd.DataFrame(arrays.pop(k), *axes) for k in ("trained", "barcodes"))
+        rest = (settings[name] for name in ("context", "pixel_size", "n_steps", "random_state"))
+        decoder = cls(trained, *rest)
+        decoder.barcodes_, decoder.arrays_ = barcodes, arrays
+        return decoder
