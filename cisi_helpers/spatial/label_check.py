@@ -8,7 +8,7 @@ from scipy.special import stdtr
 
 _RARE = 0.002  # added to each share, as a type that rare may be missed by chance
 _LEAST_SD = 0.25  # of a log share between subjects; a few may agree better only by luck
-_LEAST_GAIN, _ALPHA = 1000, 0.05
+_ALPHA = 0.05
 _MOST_TO_SWAP, _MOST_MOVES = 24, 5
 
 
@@ -31,7 +31,7 @@ def _better_split(logs: np.ndarray, side: np.ndarray) -> tuple[float, np.ndarray
         return None
     given, p = np.split(_p_values(logs, np.array([side, *(side ^ np.array(moves))], float)), [1])
     move, kind = np.unravel_index(p.argmin(), p.shape)
-    if p.min() * p.size > _ALPHA or p.min() * _LEAST_GAIN > given.min():
+    if p.min() * len(moves) > _ALPHA * min(given.min(), 1 / p.shape[1]):
         return None
     return p.min(), np.flatnonzero(moves[move]), int(kind)
 
@@ -39,9 +39,9 @@ def _better_split(logs: np.ndarray, side: np.ndarray) -> tuple[float, np.ndarray
 def doubtful_labels(counts: pd.DataFrame, conditions: pd.Series) -> pd.DataFrame:
     """Find samples that, filed under another condition, would set the two far better apart.
 
-    A sample is moved, or two are swapped. That counts if some cell type's p-value then falls 1,000
-    times below the best one before, and stays under 0.05 after Bonferroni's correction for all
-    moves and types. So it takes conditions that differ clearly, and about three samples in each.
+    A sample is moved, or two are swapped. That counts if some cell type's p-value, after
+    Bonferroni's correction for all moves, is 20 times below the best one before, and under 0.05
+    when also corrected for all types. So the conditions must differ clearly, in three samples each.
 
     Parameters
     ----------

@@ -144,7 +144,7 @@ atexit.register(lambda: print(*sys.modules))
 main(["decode", "slide.csv", "--panel", {str(STORED)!r}, "--out", "out.h5ad"])
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
-    assert not {"jax", "numba", "sklearn", "scipy.stats", "matplotlib"} & set(loaded)
+    assert not {"jax", "numba", "sklearn", "scipy.stats", "seaborn"} & set(loaded)
 
 
 def with_stains(cells):

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from cisi_helpers.sensing import Panel
 
 _POOR_R, _FAILED_R, _MOST_UNFAMILIAR = 0.7, 0.5, 0.1
+_TOP, _ABSENT = (
+    0.998,
+    0.15,
+)  # the quantile of a protein's brightest cells; a share of it in training
 _MOST_DRAWN, _MOST_PROTEINS = 20_000, 36
 _VERDICTS = {"sound": plots.BLUE, "weak": plots.ORANGE, "dead": plots.RED, "unknown": plots.GREY}
 _SIMULATED = "The composites are simulated from the training data."
@@ -126,6 +130,10 @@ def _brightness(panel: "Panel", cells: AnnData) -> pd.Series:
     return images.marker_levels(channels).median(axis=1)
 
 
+def _tops(cells: AnnData) -> pd.Series:
+    return cells[:: 1 + cells.n_obs // _MOST_DRAWN].to_df().quantile(_TOP)
+
+
 def _pairs(decoded: AnnData) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The true and the decoded values, for the proteins that were also measured."""
     values, proteins = decoded.to_df().reset_index(drop=True), decoded.var.query("decoded").index
@@ -170,7 +178,7 @@ def _proteins(
     points = obs_columns.positions(decoded)[rows, :2]
     central = np.abs(points - np.median(points, axis=0)).max(axis=1).argsort()
     # The whole study sets the scales, or the noise of an absent protein would fill its picture.
-    tops = decoded[:: 1 + decoded.n_obs // _MOST_DRAWN, proteins].to_df().quantile(0.998) + 1e-12
+    tops = _tops(decoded[:, proteins]) + 1e-12
     title = f"Decoded proteins in {plots.shorten(name)}"
     if files is None:
         part = decoded[rows[central[:_MOST_DRAWN]], proteins]
@@ -264,6 +272,13 @@ def decode(
         table, known = measures.join(table), pd.concat([empty, known])
     table["verdict"] = told.groupby(level=0).agg(lambda each: "; ".join(each.unique()))
     odd = images.flag_images(page, table, known)
+    # An antibody that is dead in all of its channels leaves no ratio of conjugates to judge.
+    levels = _tops(decoded[:, panel.barcodes.columns]) / panel.training.quantile(_TOP)
+    if len(absent := levels.index[levels < _ABSENT * levels.median()]):
+        page.concerns.append(
+            f"Hardly any cell is positive for {listing(absent)}, unlike in training. Either the "
+            "tissue has none, or the antibody is dead in all of its channels."
+        )
     if "unfamiliar" in decoded.obs:
         share = decoded.obs["unfamiliar"].mean()
         words = f"{share:.1%} of the cells are unlike all training cells, and marked 'unfamiliar'."
