@@ -78,7 +78,8 @@ def breast_fields(channels: Names = None, fields: Names = None) -> list[Field]:
     """
 
     def binned(counts: np.ndarray) -> np.ndarray:
-        return np.sum([counts[y::2, x::2] for y, x in np.ndindex(2, 2)], axis=0, dtype=np.uint16)
+        rows = counts[::2].astype(np.uint16) + counts[1::2]
+        return rows[:, ::2] + rows[:, 1::2]
 
     return [
         Field(name, name.split("_")[1], {key: binned(image.pop(key)) for key in list(image)}, 1.0)
