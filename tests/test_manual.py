@@ -78,6 +78,28 @@ def write_images(name):
         tifffile.imwrite(f"{name}/roi_{seed}.ome.tif", tissue.image, metadata=metadata)
 
 
+def write_fields(name, panel=None):
+    """Single-protein images of four subjects or, given a panel, composites of two more."""
+    Path(name).mkdir()
+    fields = datasets.simulate_fields(6, (128, 128))
+    for field in fields[4:] if panel else fields[:4]:
+        image, rng = field.image, np.random.default_rng(0)
+        if panel:
+            barcodes = io.read_panel(panel).barcodes
+            ions = sum(rng.multinomial(image[protein], barcodes[protein]) for protein in barcodes)
+            image = dict(zip(barcodes.index, ions.transpose(2, 0, 1), strict=True))
+            image["HH3"] = field.image["HH3"]
+        scale = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
+        metadata = {"axes": "CYX", "Channel": {"Name": list(image)}, **scale}
+        pixels = np.uint16(list(image.values()))
+        tifffile.imwrite(f"{name}/{field.name}.ome.tif", pixels, metadata=metadata)
+    if not panel:
+        sheet = pd.DataFrame(
+            [(one.name, one.subject) for one in fields], None, ["image", "subject"]
+        )
+        io.write_table(sheet, "subjects.csv")
+
+
 def write_masks(name):
     Path(name).mkdir()
     for seed in range(4):
@@ -104,6 +126,8 @@ def furnish(words, real_data):
         r"(cells|training|reference|measurements|typed)\.\w+": write_cells,
         r"(composites|costained)\.\w+": lambda name: write_slide(name, after["--panel"]),
         r"(images|slides)/": write_images,
+        r"training_images/": write_fields,
+        r"composite_images/": lambda name: write_fields(name, after["--panel"]),
         r"cellpose/": write_masks,
         r"codex_run/": lambda name: datasets.write_codex_folder(
             datasets.simulate_acquisition(), name

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from cisi_helpers.cli import book, cell_types, cells, outlines, panels, spatial
+from cisi_helpers.cli import book, cell_types, cells, decoding, outlines, panels, spatial
 from cisi_helpers.cli.terminal import tell
 from cisi_helpers.errors import InputError
 
@@ -15,7 +15,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "data": book.data,
     "design": panels.design,
     "calibrate": panels.calibrate,
-    "decode": panels.decode,
+    "decode": decoding.decode,
     "cells": cells.command,
     "cluster": cell_types.cluster,
     "annotate": cell_types.annotate,

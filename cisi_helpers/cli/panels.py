@@ -1,21 +1,23 @@
-"""The commands on panels: ``cisi design``, ``cisi calibrate`` and ``cisi decode``."""
+"""The commands that make panels: ``cisi design`` and ``cisi calibrate``."""
 
-from contextlib import nullcontext
+from dataclasses import replace as with_changes
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from cisi_helpers import datasets, io, sensing  # their contents load on first use
-from cisi_helpers.cli.options import CellsArgument, Columns, SeedOption, column_options, split_names
+from cisi_helpers import datasets, io, pipeline, sensing  # their contents load on first use
+from cisi_helpers.cli.image_options import (
+    ImageOptions,
+    channel_list,
+    image_options,
+    raise_failures,
+    refuse_options,
+)
+from cisi_helpers.cli.options import Columns, SeedOption, column_options, split_names
 from cisi_helpers.cli.reports import Report, reported
 from cisi_helpers.cli.terminal import progress_bar, read_and_report, tell
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.io.atomic import result_file
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from anndata import AnnData
 
 PanelOption = Annotated[
     str, typer.Option(help="A panel folder, or 'published' for the paper's panel.")
@@ -28,7 +30,6 @@ ReplaceOption = Annotated[
 EffortOption = Annotated[
     float, typer.Option(help="A factor on the time spent fitting; 0.1 is enough for a trial.")
 ]
-_MOST_WARNINGS = 20
 
 
 def open_panel(name: str) -> "sensing.Panel":
@@ -55,9 +56,12 @@ def report_panel(panel: "sensing.Panel", folder: Path) -> None:
     assert advice is not None  # only a stored panel can lack it
     table = accuracy.join(advice[["precision", "recall"]])
     tell(table.rename_axis(None).to_string(float_format="{:.3f}".format))
-    for name, r in accuracy.items():
-        worst = f"{r.min():.3f} ({r.idxmin()})"
-        tell(f"{str(name).capitalize()}: mean r {r.mean():.3f}, worst {worst}.")
+    scores = {str(name).capitalize(): r for name, r in accuracy.items()}
+    if panel.image_accuracy is not None:
+        scores = {f"Cell tables, {name}": r for name, r in accuracy.items()}
+        scores |= {f"Images, {name}": r for name, r in panel.image_accuracy.items()}
+    for name, r in scores.items():
+        tell(f"{name}: mean r {r.mean():.3f}, worst {r.min():.3f} ({r.idxmin()}).")
     if len(changed := advice.index[advice["dilution"] != 1]):
         now, then = advice[["r", "r after dilution"]].mean()
         tell(
@@ -97,10 +101,50 @@ def _counts(text: str) -> list[int]:
     return [int(item) for item in split_names(text)]
 
 
+def _measure(
+    images: Path,
+    out: Path,
+    reading: ImageOptions,
+    columns: Columns,
+    context: str | None,
+    samples: Path | None,
+) -> "pipeline.TrainingSet":
+    """The cells and pixels of training images."""
+
+    def reworded(message: str) -> str:
+        return message.replace("`channels=`", "`channel_names=`")  # here --channels is a count
+
+    refuse_options(columns | {"markers": None}, f"{images} is read as images")
+    try:
+        settings, study = reading.settings(), reading.study(images)
+        choices: dict[str, Any] = {"markers": columns.get("markers"), "samples": samples}
+        choices |= {"context": channel_list(context), **reading.workers()}
+        with progress_bar("Finding cells") as progress:
+            found = pipeline.training_set(study, out, settings, **choices, progress=progress)
+    except InputError as error:
+        raise InputError(reworded(str(error))) from error
+    found.failed = {name: reworded(reason) for name, reason in found.failed.items()}
+    for note in found.notes:
+        tell(note)
+    tell(f"Measured {found.cells.n_obs:,} cells in {len(found.images):,} image(s).")
+    tell(f"  markers ({found.cells.n_vars}): {listing(found.cells.var_names, 100)}")
+    if found.failed:
+        tell(f"  left out, for the reasons given at the end: {listing(found.failed)}")
+    if "subject" not in found.cells.obs and len(found.images) > 1:
+        tell("  Each image counts as a subject. If some share one, say so with --samples.")
+    if found.pixel_size is None:
+        tell("  Without --pixel-size, the panel takes every slide to have the scale of these.")
+    return found
+
+
 @reported
 @column_options
+@image_options
 def design(
-    cells: CellsArgument,
+    cells: Annotated[
+        Path,
+        typer.Argument(help="A table of training cells, or training images as for cisi cells."),
+    ],
     out: PanelOutOption,
     channels: Annotated[
         int | None,
@@ -111,6 +155,9 @@ def design(
     uncompressed: Annotated[
         str, typer.Option(help="Markers that keep a channel each: CD3,FOXP3.")
     ] = "",
+    max_per_protein: Annotated[
+        int, typer.Option(min=1, help="The most isotopes that one antibody is labelled with.")
+    ] = 2,
     weights: Annotated[
         str, typer.Option(help="Markers that matter more than 1: FOXP3=3,CD4=2.")
     ] = "",
@@ -128,25 +175,47 @@ def design(
     compare: Annotated[
         str, typer.Option(help="Also show the accuracy of these channel counts: 6,8,10.")
     ] = "",
+    samples: Annotated[
+        Path | None, typer.Option(help="A sheet with the columns image and subject.")
+    ] = None,
+    context_channels: Annotated[
+        str | None,
+        typer.Option(
+            "--context",
+            help="Images: channels outside the panel that the decoder may look at, or 'none'.",
+            show_default="the nuclear stain",
+        ),
+    ] = None,
     effort: EffortOption = 1.0,
     seed: SeedOption = 0,
     replace: ReplaceOption = False,
     *,
     report: Report,
     columns: Columns,
+    reading: ImageOptions,
 ) -> None:
-    """Design barcodes from training cells, and write a panel folder with decoders and accuracy."""
+    """Design barcodes from training cells or images, and write a panel with its decoders."""
+    from cisi_helpers.io.images.finding import holds_images
     from cisi_helpers.io.panels import CHANNEL_SWEEP, panel_folder
     from cisi_helpers.sensing.design.search import require_room
 
     alone, importance, counts = split_names(uncompressed), _weights(weights), _counts(compare)
-    stock = _owned(owned)
+    stock, found = _owned(owned), None
     search: dict = {"uncompressed": alone, "weights": importance, "effort": effort}
-    with panel_folder(out, [cells, spillover, barcodes], replace) as draft:
-        table = read_and_report(cells, columns)
+    search["max_per_protein"] = max_per_protein
+    with panel_folder(out, [cells, spillover, barcodes, samples, reading.masks], replace) as draft:
         leaks = None if spillover is None else io.read_matrix(spillover)
+        if holds_images(cells):
+            found = _measure(cells, out, reading, columns, context_channels, samples)
+            table = found.cells
+        else:
+            columns = reading.table_columns(cells, columns, context=context_channels)
+            table = read_and_report(cells, columns)
+            if samples:
+                io.apply_sample_sheet(table, samples)
         given = None if barcodes is None else io.read_barcodes(barcodes, table.var_names)
         named = [*alone, *importance, *(() if given is None else given.columns)]
+        pixels = {} if found is None else found.for_design(named)
         keep = list(table.var_names) if columns.get("markers") else named
         training, left_out = sensing.barcodable(table, keep)
         if left_out:
@@ -159,7 +228,8 @@ def design(
         if channels is None:
             channels = len(alone) + sensing.twofold_channels(max(1, training.n_vars - len(alone)))
         for count in [*counts, channels] if given is None else counts:
-            require_room(training.n_vars, len(alone), count)  # now, not after the first searches
+            # Now, and not after the first searches.
+            require_room(training.n_vars, len(alone), count, max_per_protein)
         if counts:
             with progress_bar("Comparing channel counts") as progress:
                 sweep = sensing.accuracy_by_channels(
@@ -177,14 +247,20 @@ def design(
                 spillover=leaks,
                 owned=stock,
                 **search,
+                **pixels,
                 random_state=seed,
                 progress=progress,
             )
+        if found:
+            panel = with_changes(panel, hot_pixels=found.hot_pixels)
         io.write_panel(panel, draft)
         if counts:
             io.write_table(sweep.round(3), draft / CHANNEL_SWEEP, index=True)
     report_panel(panel, out)
     report("design", panel, sweep if counts else None)
+    if found:
+        advice = "To include them, put that right and run the command again with --replace."
+        raise_failures(found.failed, "The panel was designed without these:", advice)
 
 
 @reported
@@ -221,115 +297,3 @@ def calibrate(
     if after < before - 0.005:
         tell(f"Calibration made decoding worse on this slide. Keep using {panel}.")
     report("calibrate", calibrated, cells, seed)
-
-
-def _runs(cells: "AnnData", column: str | None, name: str) -> dict[str, Any]:
-    """The rows of each staining run."""
-    from cisi_helpers.names import match_names
-
-    if column is None:
-        return {name: slice(None)}
-    labels = cells.obs[match_names([column], cells.obs, "the cells' columns (see --run)")[0]]
-    if labels.isna().any():
-        raise InputError(f"{labels.isna().sum():,} cells have no staining run in {column!r}.")
-    return {str(run): rows for run, rows in labels.groupby(labels, observed=True).indices.items()}
-
-
-def _tally(table: "pd.DataFrame") -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in table["verdict"].value_counts().items())
-
-
-def _report(verdicts: "pd.DataFrame", conjugates: "pd.DataFrame | None") -> None:
-    from cisi_helpers.sensing.panel.fit_check import ALL_IMAGES, FITS, SWAPPED, TOO_FEW
-
-    # A fault of a whole run is told once, and not again for each of its images.
-    whole = verdicts.index == ALL_IMAGES
-    keys = verdicts[["run", "verdict", "detail"]].apply(tuple, axis=1)
-    faulty = ~verdicts["verdict"].isin([FITS, TOO_FEW]) & (whole | ~keys.isin(keys[whole]))
-    for image, row in verdicts[faulty].head(_MOST_WARNINGS).iterrows():
-        fault = row["verdict"] + (f" ({row['detail']})" if row["detail"] else "")
-        tell(f"Warning: the composites of {image} in {row['run']} do not fit the panel: {fault}.")
-        if conjugates is not None and (image, row["verdict"]) == (ALL_IMAGES, SWAPPED):
-            tell("They were swapped back for decoding. Check the channels' names.")
-    images = verdicts if whole.all() else verdicts[~whole]
-    tell(f"Images checked against the panel (see the column 'panel_fit'): {_tally(images)}.")
-    if conjugates is not None:
-        tell(f"Conjugates after adapting (see conjugates.csv): {_tally(conjugates)}.")
-        for row in conjugates.query("verdict in ('dead', 'weak')")[:_MOST_WARNINGS].itertuples():
-            tell(f"  {row.protein} in {row.channel} is {row.verdict} in {row.run}; decoded around.")
-
-
-@reported
-@column_options
-def decode(
-    composites: Annotated[Path, typer.Argument(help="A cell table with the panel's channels.")],
-    panel: PanelOption,
-    out: Annotated[Path, typer.Option(help="The h5ad, CSV or Parquet file to write.")],
-    method: Annotated[str, typer.Option(help="'learned', or the paper's 'lasso'.")] = "learned",
-    interval: Annotated[
-        float | None,
-        typer.Option(help="Add bounds that cover this share of true values, such as 0.9."),
-    ] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Decode values that look transformed or too dim.")
-    ] = False,
-    adapt: Annotated[
-        bool, typer.Option(help="Fit the conjugates to each staining run; write conjugates.csv.")
-    ] = True,
-    run: Annotated[
-        str | None, typer.Option(help="The column of staining runs. By default there is one run.")
-    ] = None,
-    *,
-    report: Report,
-    columns: Columns,
-) -> None:
-    """Adapt the panel to the slide, check each image, and decode the channels into proteins."""
-    import pandas as pd
-
-    inputs, sheet = [composites, *Path(panel).glob("*")], out.with_name("conjugates.csv")
-    io.check_output(out, inputs)
-    if adapt and out.name.lower() == sheet.name:
-        raise InputError(f"{sheet} is where the conjugates go. Choose another --out.")
-    with (
-        result_file(sheet, inputs) if adapt else nullcontext() as sheet_draft,
-        result_file(out, inputs) as draft,
-    ):
-        chosen = open_panel(panel)
-        cells = read_and_report(composites, columns, expected_columns(chosen))
-        runs, checks, tables = _runs(cells, run, composites.name), [], []
-        # Several runs each fill in their rows of a table that the panel has laid out.
-        decoded = chosen.decode(cells, "learned", interval) if len(runs) > 1 else cells
-        marks = []
-        for name, rows in runs.items():
-            part = cells if len(runs) == 1 else cells[rows]
-            with progress_bar(f"Fitting {name}") as progress:
-                adapted, verdicts = chosen.adapt_and_check(part, raw, progress)
-            decoder = adapted if adapt else chosen
-            with progress_bar("Decoding") as progress:
-                part = decoder.decode(part, method.lower(), interval, progress)
-            images, fit = part.obs.get("image"), verdicts["verdict"]
-            part.obs["panel_fit"] = fit.iloc[0] if images is None else images.astype(str).map(fit)
-            if len(runs) == 1:
-                decoded = part
-            else:
-                decoded.X[rows] = part.X
-                for side in ("low", "high") if interval else ():
-                    decoded.layers[side][rows] = part.layers[side]
-                marks.append(part.obs.filter(["unfamiliar", "panel_fit"]).set_axis(rows))
-            checks.append(verdicts.assign(run=name))
-            assert adapted.conjugates is not None
-            tables.append(adapted.conjugates.assign(run=name))
-        for column, values in pd.concat(marks).sort_index().items() if marks else ():
-            decoded.obs[column] = values.to_numpy()
-        decoded.uns["panel_fit"], conjugates = pd.concat(checks), None
-        if sheet_draft:
-            conjugates = decoded.uns["conjugates"] = pd.concat(tables, ignore_index=True)
-            io.write_table(conjugates, sheet_draft)
-        io.write_cells(decoded, draft)
-    _report(pd.concat(checks), conjugates)
-    if "unfamiliar" in decoded.obs:
-        tell(f"{decoded.obs['unfamiliar'].mean():.1%} of the cells are marked 'unfamiliar'.")
-    if passed := list(decoded.var_names[~decoded.var["decoded"]]):
-        tell(f"Passed through: {listing(passed, 30)}.")
-    tell(f"Wrote {decoded.n_vars} markers of {decoded.n_obs:,} cells to {out}.")
-    report("decode", chosen, cells, decoded)

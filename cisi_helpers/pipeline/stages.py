@@ -128,10 +128,16 @@ class Stages:
         return load(self.workers.run(self.folder / f"{name}.npz", function, *arguments))
 
     def each_tile(
-        self, folder: Path, image: Image, step: Callable, *arguments: object, suffix: str = ".npz"
+        self,
+        folder: Path,
+        image: Image,
+        step: Callable,
+        *arguments: object,
+        side: int = 0,
+        suffix: str = ".npz",
     ) -> dict:
         """Do ``step(image, window, *arguments)`` on every tile, and return their checkpoints."""
-        tiles = base.tile_grid(image.shape, self.work.side)
+        tiles = base.tile_grid(image.shape, side or self.work.side)
         paths = {tile: folder / f"tile_{tile[0]}_{tile[1]}{suffix}" for tile in tiles}
         self.workers.run_all({paths[t]: partial(step, image, tiles[t], *arguments) for t in tiles})
         return paths

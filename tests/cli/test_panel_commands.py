@@ -116,7 +116,7 @@ def test_unusable_composites_are_named_and_results_survive(cisi, tmp_path, slide
     [
         ("decoder.safetensors", lambda content: content[:-9], "damaged"),
         ("A.csv", lambda content: content.replace(b"0.5", b"0.7"), "has been changed"),
-        ("panel.json", lambda content: json.dumps({"version": 2}).encode(), "Upgrade"),
+        ("panel.json", lambda content: json.dumps({"version": 3}).encode(), "Upgrade"),
         ("panel.json", lambda content: content[:50], "panel.json"),
     ],
 )
