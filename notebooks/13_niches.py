@@ -1,7 +1,7 @@
 # ---
 # jupyter:
 #   cisi:
-#     quick: {data: two-spleens, n_niches: 30, n_shifts: 19}
+#     quick: {data: two-spleens, n_shifts: 19}
 # ---
 
 # %% [markdown]

@@ -1,7 +1,7 @@
 # ---
 # jupyter:
 #   cisi:
-#     quick: {data: simulated-spleens, n_niches: 30, n_simulated: 4000}
+#     quick: {data: simulated-spleens, n_simulated: 4000}
 # ---
 
 # %% [markdown]

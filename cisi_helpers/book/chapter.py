@@ -79,7 +79,7 @@ def _describe(cells: AnnData, in_place_of: str | None, *sentences: str) -> None:
     entry = CATALOG.get(cells.uns["data"])
     source = entry.description if entry else f"Your own cells from {cells.uns['copy_of']}"
     if "types_are_clusters" in cells.uns:
-        sentences = ("X-shift clusters stand in for cell types", *sentences)
+        sentences = (*sentences, "X-shift clusters stand in for cell types")
     parts = [f"{source} ({cells.n_obs:,} cells)", *(part.rstrip(".") for part in sentences if part)]
     data_note(". ".join(parts), entry.credit if entry else "", in_place_of)
 

@@ -26,7 +26,7 @@ def overview(cells: AnnData) -> pd.DataFrame:
 def named_clusters(
     cells: AnnData, k: int | None = None, max_cells: int = 200_000, seed: int = 0
 ) -> pd.Series:
-    """Each cell's X-shift cluster, named after its high markers, as in "cluster 2: CD3, CD4".
+    """Each cell's X-shift cluster, named after its high markers, as in "cluster 2 (CD3+ CD4+)".
 
     The numbers are those of ``cisi cluster``. A cell with a missing value has no cluster.
     """
@@ -36,8 +36,8 @@ def named_clusters(
     model = phenotyping.XShift(k, max_cells=max_cells, random_state=seed)
     clusters = pd.Series(model.fit_predict(expression), expression.index)
     high = phenotyping.cluster_sheet(expression, clusters)["high markers"]
-    names = {
-        number: f"cluster {number}: {', '.join(markers.split(', ')[:3]) or 'no high marker'}"
-        for number, markers in high.items()
-    }
+    names = {-1: "no signal"}
+    for number, markers in high.drop(-1, errors="ignore").items():
+        marks = " ".join(f"{marker}+" for marker in markers.split(", ")[:2] if marker)
+        names[number] = f"cluster {number} ({marks or 'no high marker'})"
     return clusters.astype("category").cat.rename_categories(names).reindex(cells.obs_names)

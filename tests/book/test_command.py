@@ -149,13 +149,16 @@ def test_a_quick_book_takes_samples_and_clusters_and_draws_no_conclusions(
     assert outcome.status == 0, outcome.output
 
     obs = io.read_cells(tmp_path / "cells-book" / "cells.h5ad").obs
-    assert obs["cell_type"].str.partition(": ")[2].tolist() == list(table.columns.repeat(100))
+    assert obs["cell_type"].str[10:].tolist() == [
+        f"({name}+)" for name in table.columns.repeat(100)
+    ]
     assert obs["subject"].tolist() == ["p", "q", "r"] * 100
     front, page = (
         (tmp_path / "cells-book" / "html" / name).read_text("utf-8")
         for name in ("book/yours.html", "notebooks/01_markers.html")
     )
     assert "its 3 X-shift clusters" in front
+    assert "None of them applies at the bench" in front
     assert "<td>&lt;i&gt;</td><td>200</td><td>2</td><td>2</td>" in front
     assert "X-shift clusters stand in for cell types" in page
     for text in (front, page):
