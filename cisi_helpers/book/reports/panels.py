@@ -68,9 +68,10 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
         f"{np.count_nonzero(barcodes)} conjugates. On a simulated slide with uneven conjugates, "
         f"decoding cell means gives {_summary(r)}."
     )
-    if (pixels := getattr(panel, "image_accuracy", None)) is not None:
-        scores = "; ".join(f"{name}, {_summary(pixels[name])}" for name in pixels)
-        page.findings.append(f"Decoding images gives: {scores}.")
+    if (pixels := panel.image_accuracy) is not None:
+        for unit, size in {"squares": "squares of 8 × 8 pixels", "pixels": "single pixels"}.items():
+            scores = _summary(pixels[f"{unit}, conjugate error"])
+            page.findings.append(f"Decoding images gives, in {size}, {scores}.")
     hint = "To see other numbers of channels here, use `compare=`." if sweep is None else ""
     page.findings.append(" ".join([*panel.notes, hint]))
     advice = panel.advice
@@ -82,11 +83,14 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
     _flag_poor(page, r)
 
     names = barcodes.index if panel.metals is None else barcodes.index + ", " + panel.metals
-    shares = barcodes.where(barcodes > 0).set_axis(names).rename_axis(index=None, columns=None)
+    shares = barcodes.set_axis(names).rename_axis(index=None, columns=None)
     figure = plots.heatmap(shares, "Barcodes", label="Share of the antibody", limits=(0, 1))
-    figure.axes[0].set_facecolor("white")
-    figure.axes[0].grid(color=plots.LIGHT_GREY, lw=0.5)
-    page.figure("barcodes", figure, "Each coloured square is one conjugate.")
+    ax = figure.axes[0]
+    ax.images[0].set_cmap("Blues")  # which prints well in grey
+    for line, size in zip((ax.axhline, ax.axvline), shares.shape, strict=True):
+        for place in range(size + 1):
+            line(place - 0.5, color=plots.LIGHT_GREY, lw=0.6, clip_on=False)
+    page.figure("barcodes", figure, "Each blue square is one conjugate.")
     _accuracy(page, "accuracy", panel.accuracy, "Accuracy to expect from cell means", _SIMULATED)
     if pixels is not None:
         _accuracy(page, "image_accuracy", pixels, "Accuracy to expect from images", _SIMULATED)
@@ -110,7 +114,8 @@ def _conjugates(page: Page, conjugates: pd.DataFrame) -> None:
             for row in conjugates[conjugates["verdict"] == verdict].itertuples()
         )
     tally = ", ".join(f"{n} {name}" for name, n in conjugates["verdict"].value_counts().items())
-    page.findings.append(f"Conjugates: {tally}.")
+    unknown = " This slide cannot judge the unknown ones." if "unknown" in tally else ""
+    page.findings.append(f"Conjugates: {tally}.{unknown}")
     x, names = pd.factorize(
         conjugates["protein"].astype(str) + ", " + conjugates["channel"].astype(str)
     )
@@ -121,13 +126,28 @@ def _conjugates(page: Page, conjugates: pd.DataFrame) -> None:
     ax.set(ylabel="Strength", xlim=(-0.6, len(names) - 0.4))
     style.label_categories(ax.xaxis, names)
     plots.colour_key(figure, {name: c for name, c in _VERDICTS.items() if c in colours})
-    caption = "Strength is against the antibody's strongest conjugate. Without a dot it is unknown."
+    caption = "Strength is against the antibody's strongest conjugate."
     page.figure("conjugates", figure, caption)
 
 
-def _brightness(panel: "Panel", cells: AnnData) -> pd.Series:
-    channels = cells[:, panel.channel_columns(cells.var_names)]
-    return images.marker_levels(channels).median(axis=1)
+def _measure_images(
+    panel: "Panel", composites: AnnData, decoded: AnnData
+) -> tuple[pd.DataFrame, pd.Series]:
+    """Each image's brightness and agreement with any truth, and the faults that this shows."""
+    channels = composites[:, panel.channel_columns(composites.var_names)]
+    table = images.marker_levels(channels).median(axis=1).to_frame("brightness")
+    truth, found = _pairs(decoded := decoded[:: 1 + decoded.n_obs // (10 * _MOST_DRAWN)])
+    if truth.empty:
+        return table, pd.Series(dtype=object)
+    # All proteins at once, as an image may lack some.
+    x, y = (np.sqrt(side.clip(lower=0) / side.std()).fillna(0) for side in (truth, found))
+    pairs = pd.concat([x - x.mean(), y - y.mean()], axis=1)
+    by_image = pairs.groupby(np.asarray(obs_columns.images(decoded))[truth.index])
+    r = pd.Series(
+        {name: np.corrcoef(part.to_numpy().T.reshape(2, -1))[0, 1] for name, part in by_image}
+    )
+    r = table["fit to truth"] = r.where(by_image.size() >= 20)
+    return table, r[r < _FAILED_R].map("an r of only {:.2f} with its truth".format).astype(object)
 
 
 def _tops(cells: AnnData) -> pd.Series:
@@ -218,20 +238,8 @@ def calibrate(page: Page, panel: "Panel", cells: AnnData, seed: int) -> None:
 
     # With the same seed, these are the cells and the split of the calibration.
     decoded = panel.decode(sensing.subsample(cells, _MOST_CELLS, seed))
-    truth, found = _pairs(decoded)
-    members = truth.groupby(np.asarray(obs_columns.images(decoded))[truth.index]).indices
-    x, y = (
-        np.sqrt(side / side.std()).fillna(0).to_numpy() for side in (truth, found.clip(lower=0))
-    )
-    x, y = x - x.mean(axis=0), y - y.mean(axis=0)  # all proteins at once, as an image may lack some
-    r = {
-        name: np.corrcoef(x[rows].flat, y[rows].flat)[0, 1]
-        for name, rows in members.items()
-        if len(rows) >= 20
-    }
-    table = pd.DataFrame({"brightness": _brightness(panel, cells), "r with truth": r})
-    failed = table["r with truth"].astype(float).loc[lambda r: r < _FAILED_R]
-    odd = images.flag_images(page, table, failed.map("an r of only {:.2f} with its truth".format))
+    table, faults = _measure_images(panel, cells, decoded)
+    odd = images.flag_images(page, table, faults)
     _accuracy(page, "accuracy", panel.accuracy, "Accuracy before and after", "On held-out cells.")
     _against_truth(page, sensing.split_cells(decoded, random_state=seed).held_out, "held-out cells")
     if len(table) > 1:
@@ -265,8 +273,8 @@ def decode(
     faults = told[~verdicts["verdict"].isin([FITS, TOO_FEW, conjugates is not None and CONJUGATE])]
     of_runs = faults[faults.index == ALL_IMAGES].unique()
     page.flag(f"The composites of a whole run do not fit the panel: {fault}." for fault in of_runs)
-    known = "the verdict '" + faults[~faults.isin(of_runs)] + "'"
-    table = _brightness(panel, composites).to_frame("brightness")
+    table, known = _measure_images(panel, composites, decoded)
+    known = pd.concat(["the verdict '" + faults[~faults.isin(of_runs)] + "'", known])
     if outcome is not None:
         measures, empty = images.measure_images(page, outcome)
         table, known = measures.join(table), pd.concat([empty, known])
