@@ -175,6 +175,6 @@ def test_the_examples_run(page, cisi, real_data, tmp_path, monkeypatch):
         else:
             furnish(example, real_data)
             effort = ["--effort", 0.02] * (example[0] in ("design", "calibrate"))
-            outcome = cisi(*example, *effort)
+            outcome = cisi(*example, *effort, report=True)
             assert outcome.status == 0, f"cisi {shlex.join(example)}\n{outcome.output}"
             assert Path(example[example.index("--out") + 1]).exists()
