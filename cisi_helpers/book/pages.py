@@ -60,6 +60,8 @@ def chapter_page(name: str, notebook: NotebookNode) -> NotebookNode:
             for output in cell.outputs:
                 if output.output_type == "stream":
                     output.text = without_nan(output.text)
+                elif table := output.get("data", {}).get("text/html"):
+                    output.data["text/html"] = table.replace("<td>NaN</td>", "<td>–</td>")
     return page
 
 

@@ -45,6 +45,16 @@ def test_only_tags_fold_a_cell():
     assert tags == [[], ["hide-input"], ["solution", "hide-cell"]]
 
 
+def test_a_page_shows_no_nan():
+    cell = tagged("score()")
+    cell.outputs = [
+        v4.new_output("stream", text="The precision is nan"),
+        v4.new_output("display_data", {"text/html": "<td>NaN</td>"}),
+    ]
+    printed, table = pages.chapter_page("07_made_up", made_up(cell)).cells[1].outputs
+    assert (printed.text, table.data["text/html"]) == ("The precision is undefined", "<td>–</td>")
+
+
 def test_students_get_one_place_for_each_answer():
     with_stub = tagged("x = ...", "exercise"), tagged("x = 1", "solution"), tagged("x", "check")
     without = v4.new_markdown_cell("Explore."), tagged("2", "solution"), tagged("3", "solution")
