@@ -19,7 +19,7 @@ _COMPARED = {
     "abundance": ("Cell types", "% of the cells"),
     "contacts": ("Contacts", "% of the contacts"),
     "odds": ("Odds of contact", "Contacts over those expected (1 is chance)"),
-    "niches": ("Niches", "% of the cells"),
+    "niches": ("Niches (described below)", "% of the cells"),
 }
 Tables = Mapping[str, pd.DataFrame]
 
@@ -53,7 +53,7 @@ def _kinds(page: Page, cells: AnnData, column: str, values: pd.DataFrame) -> Non
         figure = plots.heatmap(shown, title, label=label, diverging=True, limits=(-3, 3))
         page.figure("profiles", figure, f"Medians of {rows.sum():,} cells. Sizes are in brackets.")
     if len(counts) > 1:
-        table["most are in"] = homes + shares.map(" ({:.0%})".format)
+        table["top image"] = homes + shares.map(" ({:.0%})".format)
     page.table(f"Each {noun}", table)
     if has_positions(cells):
         page.figure("map", plots.tissue_map(cells, column, f"The commonest {noun}s on the tissue"))
@@ -82,7 +82,6 @@ def annotate(page: Page, cells: AnnData) -> None:
     if len(empty := counts.index[counts == 0].difference([UNLABELLED])):
         page.concerns.append(f"No cell has these types: {listing(empty)}.")
     _kinds(page, cells, "cell_type", cells.to_df())
-    page.findings.append(f"{share:.1%} of the cells are unlabelled.")
 
 
 def _compare(
@@ -101,8 +100,12 @@ def _compare(
     notes = {(row.condition, row.feature): f"q = {row.q_value:.2g}" for row in found.itertuples()}
     ringed = samples.index[samples["doubtful"]]
     if len(order):
-        figure = plots.dot_rows(groups, title, label, notes, ringed, linear_below=0.1)
-        caption = f"One point per {samples.index.name}, and the clearest change first."
+        figure = plots.dot_rows(
+            groups, title, label, notes, ringed, linear_below=0.01 if name == "contacts" else 0.1
+        )
+        caption = (
+            f"One point per {samples.index.name}. The {len(order)} clearest changes, in order."
+        )
         rings = " Rings mark those that may be mislabelled." if len(ringed) else ""
         page.figure(f"conditions_{name}", figure, caption + rings)
 
@@ -127,14 +130,14 @@ def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
     for condition, tests in abundance.groupby("condition", sort=False):
         sides = f"{condition!r} ({counted(tests['n_condition'].max(), unit)}) against "
         sides += f"{cohort.reference!r} ({tests['n_reference'].max()})"
-        found = tests[tests["q_value"] < 0.05].sort_values("p_value")
-        changes = "".join(
-            f"; {row.cell_type} from {row.mean_reference:.1%} to {row.mean_condition:.1%}"
-            for row in found[:3].itertuples()
-        )
         if tests["q_value"].count():
-            outcome = f"a change in the share of {counted(len(found), 'cell type')} at q < 0.05"
-            page.findings.append(f"{sides}: {outcome}{changes}.")
+            changes = "; ".join(
+                f"{row.cell_type}, from {100 * row.mean_reference:.3g}% to "
+                f"{100 * row.mean_condition:.3g}% (q = {row.q_value:.2g})"
+                for row in tests.nsmallest(2, "p_value").itertuples()
+            )
+            found = f"{(tests['q_value'] < 0.05).sum()} of {len(tests)} types' shares differ"
+            page.findings.append(f"{sides}: {found} at q < 0.05. The clearest: {changes}.")
         else:
             why = "there are too few" if cohort.has_subjects else "`samples=` does not name the"
             page.concerns.append(f"{sides} is not tested, as {why} subjects.")
