@@ -108,7 +108,8 @@ def outlines(page: Page, outcome: "Outcome", odd: pd.Index) -> None:
         nuclei, membranes = one["stains"] / 255 * one["tops"] / np.maximum(usual, one["tops"])
         pictures[title] = 0.85 * np.dstack([membranes, nuclei, membranes])
         masks[title] = one["mask"]
-    title = "Outlines of the cells, on nuclei (green) and membranes (magenta)"
+    title = "Outlines of the cells, on nuclei (green)"
+    title += " and membranes (magenta)" if any(p[..., 0].any() for p in pictures.values()) else ""
     figure = plots.image_panels(
         pictures, title, masks, sizes, max(2, style.columns_for(len(names)))
     )

@@ -25,7 +25,7 @@ _TOP, _ABSENT = (
     0.998,
     0.15,
 )  # the quantile of a protein's brightest cells; a share of it in training
-_MOST_DRAWN, _MOST_PROTEINS = 20_000, 36
+_MOST_DRAWN, _MOST_PROTEINS, _SIDE = 20_000, 36, 240  # cells, proteins and pixels
 _VERDICTS = {"sound": plots.BLUE, "weak": plots.ORANGE, "dead": plots.RED, "unknown": plots.GREY}
 _SIMULATED = "The composites are simulated from the training data."
 
@@ -75,22 +75,28 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
     hint = "To see other numbers of channels here, use `compare=`." if sweep is None else ""
     page.findings.append(" ".join([*panel.notes, hint]))
     advice = panel.advice
-    if advice is not None and len(poor := advice.index[advice["leave uncompressed"]]):
+    if (
+        pixels is None
+        and advice is not None
+        and len(poor := advice.index[advice["leave uncompressed"]])
+    ):
         page.concerns.append(
             f"These lose much by compression: {listing(poor, 12)}. If they matter, give them a "
             "channel each with `uncompressed=`."
         )
-    _flag_poor(page, r)
+    _flag_poor(page, r if pixels is None else pixels["squares, conjugate error"])
 
     names = barcodes.index if panel.metals is None else barcodes.index + ", " + panel.metals
     shares = barcodes.set_axis(names).rename_axis(index=None, columns=None)
-    figure = plots.heatmap(shares, "Barcodes", label="Share of the antibody", limits=(0, 1))
+    figure = plots.heatmap(shares, "Barcodes", label="Share", limits=(0, 1))
     ax = figure.axes[0]
     ax.images[0].set_cmap("Blues")  # which prints well in grey
     for line, size in zip((ax.axhline, ax.axvline), shares.shape, strict=True):
         for place in range(size + 1):
             line(place - 0.5, color=plots.LIGHT_GREY, lw=0.6, clip_on=False)
-    page.figure("barcodes", figure, "Each blue square is one conjugate.")
+    page.figure(
+        "barcodes", figure, "Each blue square is a conjugate, with its share of the antibody."
+    )
     _accuracy(page, "accuracy", panel.accuracy, "Accuracy to expect from cell means", _SIMULATED)
     if pixels is not None:
         _accuracy(page, "image_accuracy", pixels, "Accuracy to expect from images", _SIMULATED)
@@ -123,6 +129,8 @@ def _conjugates(page: Page, conjugates: pd.DataFrame) -> None:
     ax.bar(range(len(names)), 1, color="#E6E6E6")
     colours = [_VERDICTS[verdict] for verdict in conjugates["verdict"]]
     ax.scatter(x, conjugates["strength"], s=50, c=colours, zorder=3, clip_on=False)
+    for place in set(x) - set(x[conjugates["strength"].notna()]):
+        ax.text(place, 0.5, "?", color=plots.GREY, ha="center")
     ax.set(ylabel="Strength", xlim=(-0.6, len(names) - 0.4))
     style.label_categories(ax.xaxis, names)
     plots.colour_key(figure, {name: c for name, c in _VERDICTS.items() if c in colours})
@@ -212,10 +220,10 @@ def _proteins(
             if image.pixel_size and decoded.uns["spatial_unit"] != "px"
             else None
         )
-        left, top = (points[central[0]] / (size or 1) - 200).clip(0).astype(int)
-        window = slice(top, top + 400), slice(left, left + 400)
+        left, top = (points[central[0]] / (size or 1) - _SIDE / 2).clip(0).astype(int)
+        window = slice(top, top + _SIDE), slice(left, left + _SIDE)
         planes = image.read([image.channels.index(protein) for protein in proteins], window)[:, 0]
-        greys = np.sqrt((planes / (2 * tops.to_numpy()[:, None, None])).clip(0, 1))
+        greys = (planes / (1.3 * tops.to_numpy()[:, None, None])).clip(0, 1)
         pictures = dict(zip(proteins, np.stack([greys] * 3, axis=-1), strict=True))
         figure = plots.image_panels(
             pictures, title, pixel_size=size, columns=4 if len(proteins) <= 16 else 6
