@@ -111,6 +111,11 @@ def test_the_comparison_names_what_was_planted_and_tests_only_subjects(run, page
     assert "q <" not in findings
 
 
+def test_a_lab_can_ask_how_two_types_mix(run, page, study):
+    run(numbered(12), study, mixed_types=["CD4(+) T cells", "CD8(+) T cells"])
+    assert any(each["text"].startswith("Local log odds") for each in page)
+
+
 def test_results_do_not_depend_on_a_markers_unit_except_as_stained(run, page, study):
     even = study.copy()
     even.X /= np.sqrt((even.X.clip(0) ** 2).mean(axis=0))
