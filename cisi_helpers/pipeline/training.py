@@ -91,6 +91,18 @@ def training_set(
     Returns
     -------
     TrainingSet
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, tifffile
+    >>> from cisi_helpers.datasets import simulate_fields
+    >>> from cisi_helpers.pipeline import training_set
+    >>> folder, [field] = pathlib.Path(tempfile.mkdtemp()), simulate_fields(1, (96, 96))
+    >>> for name in ("HH3", "CD3", "SMA"):
+    ...     tifffile.imwrite(folder / f"{name}.tif", field.image[name])
+    >>> found = training_set(folder, folder / "panel")
+    >>> list(found.cells.var_names), found.context
+    (['CD3', 'SMA'], ['HH3'])
     """
     settings = settings or Settings()
     study = plan.open_study(images, settings, n_threads)
@@ -106,6 +118,8 @@ def training_set(
         markers = [name for name in offered if name not in context]
     names = [str(name) for name in match_names([*markers, *context], offered, "the markers")]
     _refuse_context(markers, context)
+    if not markers:
+        raise InputError(f"The images have no protein to barcode besides {listing(context)}.")
 
     out = Path(out).expanduser().resolve()
     with segmented(study, works, out, n_threads, scheduler, progress) as run:

@@ -275,3 +275,12 @@ def test_calibration_repairs_a_slide_with_uneven_conjugates(cisi, tmp_path, cell
     before, after = calibrated.accuracy.mean()
     assert 1 - after < 0.6 * (1 - before)
     assert "replace the input" in cisi(*arguments, "--out", STORED).output
+
+
+def test_three_isotopes_fit_seven_proteins_into_three_channels(cisi, tmp_path):
+    write_cells(simulate_imc_cells(600)[:, [*MARKERS, "CD4"]].copy(), tmp_path / "cells.h5ad")
+    words = ["design", tmp_path / "cells.h5ad", "--channels", 3, "--out", tmp_path / "panel"]
+    assert "raise --max-per-protein" in cisi(*words).output
+    assert cisi(*words, "--max-per-protein", 3, "--effort", 0.01).status == 0
+    isotopes = (read_panel(tmp_path / "panel").barcodes > 0).sum()
+    assert sorted(isotopes) == [1, 1, 1, 2, 2, 2, 3]

@@ -111,7 +111,9 @@ def test_the_command_writes_proteins_and_their_cells(
         write(tmp_path / f"slide/{name}.ome.tif", by_metal | {"CD3": image["HH3"] + 0.1})
     (tmp_path / "slide/broken.tif").write_bytes(b"II*\0")
     out = tmp_path / "out"
-    outcome = cisi("decode", tmp_path / "slide", "--panel", project / "panel", "--out", out)
+    words = "decode", tmp_path / "slide", "--panel", project / "panel", "--out", out
+    outcome = cisi(*words, report=True)
+    assert "broken.tif" in (out / "report.html").read_text(encoding="utf-8")
     assert outcome.status == 1 and "broken.tif" in outcome.output
 
     cells, decoded = io.read_cells(out / "cells.h5ad"), read(out / "a.ome.tif")
@@ -335,6 +337,7 @@ def test_large_training_images_give_crops_where_the_cells_are(tmp_path, fields, 
         (["--markers", "CD3,CD99"], "'CD99'"),
         (["--markers", "CD3,CD4,HH3"], "choose another --context"),
         (["--uncompressed", "hh3"], "choose another --context"),
+        (["--context", ",".join(map(str, range(1, 16)))], "no protein to barcode"),
         (["--context", "DAPI"], "'DAPI'"),
         (["--subject", "patient"], "leave out --subject"),
         (["--compensate"], "Leave out --compensate"),
