@@ -27,6 +27,7 @@ parts:
     chapters:
       - file: notebooks/16_compressed_spleen
       - file: notebooks/17_self_calibration
+      - file: notebooks/18_decoding_images
   - caption: The mathematics of compressed sensing
     chapters:
       - file: notebooks/19_sparse_recovery

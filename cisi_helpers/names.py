@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import pandas as pd
 
@@ -13,7 +14,7 @@ _GAP = r"[\s_.\-–]+"
 UNLABELLED = "unlabelled"
 
 
-def as_list(names: str | Iterable[str]) -> list[str]:
+def as_list(names: str | Iterable[Any]) -> list[Any]:
     """One name or several, as a list. A lone name must not fall apart into its letters."""
     return [names] if isinstance(names, str) else list(names)
 

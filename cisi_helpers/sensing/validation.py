@@ -232,7 +232,7 @@ def check_composites(composites: Cells, channels: Iterable[Hashable]) -> pd.Data
 
 def as_images(training: object) -> list[Image]:
     """One image or several as a list, which is empty for a table of cells."""
-    images = training if isinstance(training, list | tuple) else [training]
+    images: Any = training if isinstance(training, list | tuple) else [training]
     if all(isinstance(i, Mapping) and np.ndim(next(iter(i.values()), 0)) > 1 for i in images):
         return list(images)
     return []

@@ -201,7 +201,7 @@ def test_swapped_channels_are_swapped_back(decode, composites):
     swapped = {n: image | {one: image[other], other: image[one]} for n, image in composites.items()}
     cells = decode(swapped, adapt=True).cells
     assert set(cells.obs["panel_fit"]) == {"swapped channels"}
-    assert cells.to_df().corrwith(right).min() > 0.9
+    assert cells.to_df().corrwith(right).min() > 0.999
 
 
 @pytest.mark.parametrize("transform", [np.positive, np.arcsinh])

@@ -35,8 +35,6 @@ from cisi_helpers.sensing.validation import (
 _N_CHAINS, _N_STAGES = 4, 20
 _MOST_TRIALS, _MOST_WORK = 40_000, 20_000_000  # work is trials x channels x proteins
 _HOTTEST, _COLDEST = 0.03, 0.002  # for up to 16 proteins
-# The cost is a power mean of the proteins' errors, so the worst proteins count for more.
-_POWER = 2.5
 # A second isotope or an owned conjugate is worth this much of one protein's variance: 0.02 in r.
 _WORTH = 0.04
 # A trial is scored on a few cells first, and dropped if it is worse than the margin allows.
@@ -209,11 +207,12 @@ class Search:
     def score(self, slots: np.ndarray, current: Trial | None = None, slack: float = 0.0) -> Trial:
         """Score barcodes, or return the current ones as soon as these are well behind."""
         energies, first = self.model.energies, int(_FIRST_SHARE * self.model.cells.shape[1])
+        power = self.model.power
         weights, limits = self.weights / energies, np.full(2, np.inf)
         penalty = self.penalty(slots)
         if current is not None:
             slack += current.penalty - penalty
-            weights = weights * (current.errors.sum(axis=0) / energies) ** (_POWER - 1)
+            weights = weights * (current.errors.sum(axis=0) / energies) ** (power - 1)
             limits = (current.errors @ weights).cumsum() * (1 + slack + _MARGINS)
         errors = np.zeros((2, len(slots)))
         for part, cells in enumerate(np.s_[:first, first:]):
@@ -223,7 +222,7 @@ class Search:
             errors[part] = self.known[key]
             if current is not None and (errors @ weights).sum() > limits[part]:
                 return current
-        error = np.log(self.weights @ (errors.sum(axis=0) / energies) ** _POWER) / _POWER
+        error = np.log(self.weights @ (errors.sum(axis=0) / energies) ** power) / power
         return Trial(error + penalty, penalty, slots, errors)
 
     def _neighbour(self, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:

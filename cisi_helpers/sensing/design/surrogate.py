@@ -32,7 +32,7 @@ _FLOOR = 1e-3
 
 _PATCH, _N_CROPS, _PATCH_COMPONENTS, _N_TEST_PATCHES = 2, 4000, 64, 6144
 _COUNTING = 0.1  # the share of a patch's counting variance that is left in the mean of a cell
-_PATCH_NOISE = 0.08
+_PATCH_NOISE, _PATCH_POWER = 0.08, 1.5
 
 
 class PatchTerms(NamedTuple):
@@ -52,6 +52,7 @@ class Surrogate(NamedTuple):
     noise: np.ndarray  # channels x cells, as factors
     scales: np.ndarray  # of the proteins, since a bright one drowns its channel's others
     energies: np.ndarray  # the squared error of each protein if it were decoded as a constant
+    power: float = 2.5  # of the mean of the proteins' errors: the worst count for more
     patches: PatchTerms | None = None
 
 
@@ -140,7 +141,7 @@ def patch_surrogate(simulator: PixelSimulator, n_channels: int) -> Surrogate:
     cells = points[tests].T.astype(np.float32, "C")
     energies, priors = (cells**2).sum(axis=1) * scales**2 / powers, responsibilities.mean(axis=0)
     noise = np.exp(_PATCH_NOISE * noise)
-    return Surrogate(moments, priors, cells, noise, scales, energies + 1e-9, terms)
+    return Surrogate(moments, priors, cells, noise, scales, energies + 1e-9, _PATCH_POWER, terms)
 
 
 def squared_errors(model: Surrogate, mixing: np.ndarray, cells: slice = slice(None)) -> np.ndarray:

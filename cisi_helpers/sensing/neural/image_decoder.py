@@ -1,6 +1,6 @@
 """A decoder of pixels, which learns from ordinary single-protein images."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import product
@@ -16,7 +16,7 @@ from cisi_helpers.parallel import Progress, in_threads
 from cisi_helpers.sensing.barcodes import direct_pairs
 from cisi_helpers.sensing.neural import network
 from cisi_helpers.sensing.neural.decoder import require_panel_size
-from cisi_helpers.sensing.neural.pixels import PixelSimulator
+from cisi_helpers.sensing.neural.pixels import PixelSimulator, blocks
 from cisi_helpers.sensing.neural.slide_model import SlideModel
 from cisi_helpers.sensing.validation import (
     Estimator,
@@ -28,8 +28,9 @@ from cisi_helpers.sensing.validation import (
 
 IMAGE_STEPS = 12_000
 _CROPS_PER_STEP = 16
-_TILE, _MARGIN, _STRIDE = 256, 12, 4  # the network sees no further than the margin
+_TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other
+_DIMMEST = 0.1  # of the training images' brightness
 _VERSION = 1
 
 
@@ -68,7 +69,7 @@ class ImageDecoder(Estimator):
     """
 
     barcodes: pd.DataFrame
-    context: Sequence[Hashable] = ()
+    context: Sequence[str] = ()
     pixel_size: float | None = None
     n_steps: int = IMAGE_STEPS
     random_state: int | np.random.Generator | None = 0
@@ -89,7 +90,9 @@ class ImageDecoder(Estimator):
         gains = mixing.sum(axis=0)
         means, variances = simulator.means * gains, simulator.variances * gains**2
         weights = training.train(
-            network.initial_weights(network.unet_shapes(*mixing.shape, len(context)), rng),
+            network.initial_weights(
+                network.unet_shapes(len(mixing), len(gains), len(context)), rng
+            ),
             training.on_crops,
             lambda n_steps: simulator.measure(n_steps * _CROPS_PER_STEP, mixing),
             (mixing / gains, means, variances),
@@ -97,7 +100,8 @@ class ImageDecoder(Estimator):
             progress,
         )
         scales = {"unit": np.array([simulator.unit]), "context": simulator.context_scales}
-        self.barcodes_, self.arrays_ = barcodes, weights | scales | {"means": means}
+        scales |= {"means": means, "brightness": np.ones(1)}
+        self.barcodes_, self.arrays_ = barcodes, weights | scales
         return self
 
     def tiling(self, pixel_size: float | None = None) -> tuple[int, int]:
@@ -117,7 +121,7 @@ class ImageDecoder(Estimator):
 
     def predict(
         self, image: Image, pixel_size: float | None = None, progress: Progress = None
-    ) -> dict[Hashable, np.ndarray]:
+    ) -> dict[str, np.ndarray]:
         """Turn one image of the channels and the context into an image of the proteins.
 
         Parameters
@@ -169,23 +173,57 @@ class ImageDecoder(Estimator):
 
         arrays, mixing = self.arrays_, self.barcodes_.to_numpy(np.float32)
         channels, context = np.split(pixels[None], [len(mixing)], axis=-1)
-        unit, gains = np.float32(arrays["unit"][0]), mixing.sum(axis=0)
-        context = context / arrays["context"].astype(np.float32)
-        counts = unet.estimate(arrays, channels / unit, context, mixing / gains, arrays["means"])
+        gains, seen = mixing.sum(axis=0), channels
+        brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
+        if "slide_mixing" in arrays:
+            seen = self._as_planned(channels)
+        # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
+        unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
+        # Far beyond what staining does, the images are in another unit, and so is the context.
+        scales = arrays["context"] * (1 if _DIMMEST < brightness < 1 / _DIMMEST else brightness)
+        inputs = seen / unit, channels / unit, context / scales.astype(np.float32)
+        counts = unet.estimate(arrays, *inputs, mixing / gains, arrays["means"])
         proteins = np.moveaxis(np.asarray(counts)[0] * (unit / gains), -1, 0)
         for channel, protein in zip(*direct_pairs(mixing), strict=True):
             proteins[protein] = pixels[..., channel] / gains[protein]
         return proteins
 
+    def _as_planned(self, channels: np.ndarray) -> np.ndarray:
+        """What the slide that the network knows would have measured, by the model of this slide."""
+        slide = SlideModel(*(self.arrays_[f"slide_{name}"] for name in SlideModel._fields))
+        squares, ions = blocks(channels, _STRIDE), channels.reshape(-1, channels.shape[-1])
+        guess = slide.posterior(squares.reshape(-1, len(slide.mixing))).proteins
+        guess = guess * slide.mixing.sum(axis=0) + 1e-4 * slide.scales.mean()
+        guess = guess.astype(np.float32).reshape(*squares.shape[1:3], -1)
+        guess = guess.repeat(_STRIDE, 0).repeat(_STRIDE, 1).reshape(len(ions), -1)
+        found, planned = (
+            (mixing / mixing.sum(axis=0)).astype(np.float32)
+            for mixing in (slide.mixing, np.asarray(self.barcodes, float))
+        )
+        guess = network.shared_out(network.shared_out(guess, ions, found), ions, found)
+        # Swapped channels go back whole, so that only small amounts rest on the guess.
+        order = self.arrays_["slide_order"]
+        moved = ions[:, order] + guess @ (planned - found[order]).T
+        return moved.clip(min=0).reshape(channels.shape)
+
     def on_slide(self, slide: SlideModel, units: np.ndarray) -> Self:
         """A copy for one slide, which gives the model's proteins times ``units``."""
-        return self.with_mixing(pd.DataFrame(slide.mixing / units, *self.barcodes_.axes))
+        from scipy.optimize import linear_sum_assignment
 
-    def with_mixing(self, mixing: pd.DataFrame) -> Self:
-        """A copy for slides on which each protein (columns) adds this much to each channel."""
-        adapted = copy(self)
-        adapted.barcodes_ = mixing.loc[*self.barcodes_.axes]
+        adapted = self.with_mixing(pd.DataFrame(slide.mixing / units, *self.barcodes_.axes))
+        likeness = np.asarray(self.barcodes, float) @ (slide.mixing / slide.mixing.sum(axis=0)).T
+        order = linear_sum_assignment(likeness, maximize=True)[1]
+        parts = {**slide._asdict(), "units": units, "order": order}
+        adapted.arrays_ |= {f"slide_{name}": part for name, part in parts.items()}
         return adapted
+
+    def with_mixing(self, mixing: pd.DataFrame, brightness: float = 1.0) -> Self:
+        """A copy for slides with this mixing (channels x proteins), and so many times as bright."""
+        changed = copy(self)
+        changed.barcodes_ = mixing.loc[*self.barcodes_.axes]
+        changed.arrays_ = {k: v for k, v in self.arrays_.items() if not k.startswith("slide_")}
+        changed.arrays_["brightness"] = self.arrays_["brightness"] * brightness
+        return changed
 
     def to_state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """The fitted decoder as named arrays, and settings that JSON can hold."""

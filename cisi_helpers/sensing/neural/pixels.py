@@ -24,8 +24,8 @@ from cisi_helpers.sensing.validation import (
 CROP, BLOCK = 24, 8  # in pixels: the side of a training crop, and of a square as large as a cell
 MOST_PIXELS = 200_000_000
 VARIATION = Variation(titration=0.3, conjugates=0.15, brightness=0.15, background=0.06)
-_PASTED, _DROPPED, _THINNED = 0.3, 0.03, 0.5  # shares of crops, of their proteins, and of crops
-_CONTEXT_SPREAD = 0.5
+_PASTED, _DROPPED, _THINNED = 0.2, 0.03, 0.5  # shares of crops, of their proteins, and of crops
+_CONTEXT_SPREAD = 0.7
 
 
 def blocks(pixels: np.ndarray, side: int = BLOCK) -> np.ndarray:
@@ -143,7 +143,7 @@ class PixelSimulator:
                 f"Training takes from one image up to {MOST_PIXELS:,} pixels in all, and these "
                 f"have {n_pixels:,}. Give some crops of each subject."
             )
-        sums = sum(np.array([plane.sum(dtype=float) for plane in planes]) for planes in fields)
+        sums = np.sum([[plane.sum(dtype=float) for plane in planes] for planes in fields], axis=0)
         if broken := [n for n, total in zip(names, sums, strict=True) if not np.isfinite(total)]:
             raise InputError(f"The training images hold NaN or infinity in {listing(broken)}.")
         sample = np.hstack([[plane[::5, ::5].ravel() for plane in planes] for planes in fields])
@@ -208,9 +208,9 @@ class PixelSimulator:
         spreads[:n_proteins] = VARIATION.titration
         gains = rng.lognormal(rng.normal(0, VARIATION.brightness, (n_crops, 1)), spreads)
         gains[:, :n_proteins] *= rng.random((n_crops, n_proteins)) > _DROPPED
-        gains = gains.astype(np.float32)[:, None, None]
+        factors = gains.astype(np.float32)[:, None, None]
         proteins, context = (
-            pixels[..., part] * gains[..., part] for part in np.s_[:n_proteins, n_proteins:]
+            pixels[..., part] * factors[..., part] for part in np.s_[:n_proteins, n_proteins:]
         )
         return proteins, context, self.frequencies[chosen]
 

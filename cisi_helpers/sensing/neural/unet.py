@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from cisi_helpers.sensing.neural.network import Array, Weights, shared_out
 from cisi_helpers.sensing.neural.pixels import Crops, blocks
 
-_DEVIANCE_WEIGHT = 0.5
+_DEVIANCE_WEIGHT = 2.0
 
 
 def _layer(weights: Weights, name: str, pixels: Array) -> Array:
@@ -63,10 +63,13 @@ def claims(weights: Weights, channels: Array, context: Array) -> tuple[Array, Ar
 
 @jax.jit
 def estimate(
-    weights: Weights, channels: Array, context: Array, mixing: Array, means: Array
+    weights: Weights, seen: Array, channels: Array, context: Array, mixing: Array, means: Array
 ) -> Array:
-    """Images x Y x X x proteins, in counts. Each column of ``mixing`` sums to 1."""
-    wanted, gains = claims(weights, channels, context)
+    """Images x Y x X x proteins: the channels, divided by what the network makes of ``seen``.
+
+    All are in counts, and each column of ``mixing`` sums to 1.
+    """
+    wanted, gains = claims(weights, seen, context)
     wanted, gains, counts = (p.reshape(-1, p.shape[-1]) for p in (wanted, gains, channels))
     first = shared_out(wanted * jnp.sqrt(means), counts, mixing)
     return shared_out(first, counts * gains, mixing).reshape(*channels.shape[:-1], -1)
@@ -81,7 +84,7 @@ def loss(
     variances: Array,
 ) -> tuple[Array, Array]:
     """The squared error of squares up to a cell's size, plus the Poisson deviance of pixels."""
-    decoded = estimate(weights, crops.channels, crops.context, mixing, means)
+    decoded = estimate(weights, crops.channels, crops.channels, crops.context, mixing, means)
     truth, share = crops.proteins * crops.counted[:, None, None], crops.weights[:, None, None, None]
     small = blocks(decoded - truth, 4)
     large = (small[:, 1:, 1:] + small[:, 1:, :-1] + small[:, :-1, 1:] + small[:, :-1, :-1]) / 4

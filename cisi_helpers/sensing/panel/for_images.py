@@ -1,6 +1,6 @@
 """The part of a panel that decodes images, and its accuracy on subjects that it never saw."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,9 +26,9 @@ _HELD_OUT, _N_SPLITS = 0.25, 8
 class ImageSplit(NamedTuple):
     """All images, those for training and those held out, and what was held out."""
 
-    images: list[Image]
-    training: list[Image]
-    held_out: list[Image]
+    images: Sequence[Image]
+    training: Sequence[Image]
+    held_out: Sequence[Image]
     by: str
 
 

@@ -422,10 +422,12 @@ def calibrate_panel(
             f"No channel follows {listing(fitted.unseen)}, so the designed shares were kept. "
             "Do not trust those decoded values until a calibration finds the antibody."
         )
+    of_images = panel.image_decoder
+    brightness = (fitted.mixing @ rescaled.mean()) / (panel.mixing @ panel.training.mean())
     return replace(
         panel,
         decoder=decoder,
-        image_decoder=panel.image_decoder and panel.image_decoder.with_mixing(fitted.mixing),
+        image_decoder=of_images and of_images.with_mixing(fitted.mixing, brightness.median()),
         dictionary=_dictionary(sample, random_state).T,
         training=sample,
         accuracy=pd.DataFrame({"before calibration": before, "after calibration": after["r"]}),
