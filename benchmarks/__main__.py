@@ -11,7 +11,7 @@ from cisi_helpers.io.atomic import atomic_file
 
 TOPICS = (
     "solver", "decoding", "barcode_design", "promises",
-    "carry_over", "panel_checks", "preprocessing",
+    "carry_over", "panel_checks", "decoded_images", "image_speed", "preprocessing",
     "imaging", "clustering", "spatial", "false_alarms", "disease_regions", "cell_tables",
     "commands", "chapters",
 )  # fmt: skip

@@ -41,6 +41,12 @@ from cisi_helpers.sensing import (
 cells = chapter.load_proteins(data)
 
 # %% [markdown]
+# ![Composite channels of a duct, decoded proteins, and the truth](../book/_static/decoded.png)
+#
+# This is where the book leads: six channels in, sixteen proteins out, in
+# [Decoding images](18_decoding_images.ipynb). The tissue is real (Risom et al., 2022), and the
+# composites are simulated from its images. This chapter starts with single cells.
+#
 # **Time:** about 60 minutes. **You will learn to**
 #
 # - write a barcoded stain as the matrix product $Y = AX$;

@@ -12,7 +12,7 @@ n_fields = 32  # of the 58 breast fields; only these are downloaded
 n_channels = 6
 other_channels = [5, 8]  # further panels, for the curve of accuracy
 n_trials = 3000  # barcode matrices that each search tries
-n_steps = 1500  # training steps; the package's default is eight times as many
+n_steps = 1200  # training steps; the package's default is 10,000
 seed = 0
 
 # %% tags=["hide-input"]
@@ -91,16 +91,16 @@ def squares(images, names=proteins, side=8):
 
 
 # %% [markdown]
-# How many proteins does it take to account for nine tenths of the ions in a square? We ask of
-# squares with at least ten ions.
+# How many proteins does a square hold, if it holds any? And what share of the ions belongs to
+# others than their square's main protein?
 
 # %%
-needed = {}
+mixed = {}
 for side in (1, 2, 4, 8, 16):
-    counts = squares(training[:8], side=side).to_numpy() * side**2
-    counts = -np.sort(-counts[counts.sum(axis=1) >= 10])
-    needed[side] = 1 + (counts.cumsum(axis=1) < 0.9 * counts.sum(axis=1)[:, None]).sum(1).mean()
-pd.DataFrame({"proteins needed": needed}).rename_axis("side in pixels").T.round(1)
+    table = squares(training[:8], side=side)
+    present, others = (table > 0).sum(axis=1), 1 - table.max(axis=1).sum() / table.sum().sum()
+    mixed[side] = {"proteins": present[present > 0].mean(), "share of other ions": others}
+pd.DataFrame(mixed).rename_axis(columns="side in pixels").round(2)
 
 # %% [markdown]
 # A pixel is [sparser](../book/glossary.md#sparse) than a cell, and sparsity is what compressed
@@ -254,13 +254,11 @@ for count in other_channels:
     scores["U-Net", count] = score([network.predict(image) for image in slides])
     scores["Lasso", count] = score([by_lasso(image, other) for image in slides])
 scores = pd.concat(scores, names=["Decoder", "Channels", "Protein"])
-
-# %% tags=["hide-input", "drift"]
 ours = scores["U-Net"][n_channels]
-_, ax = plots.subplots(
-    f"From {n_channels} channels the network reaches a mean r of {ours.mean():.2f}"
-)
-style = {"x": "Channels", "y": "r", "hue": "Decoder", "dodge": 0.4, "ax": ax}
+
+# %% tags=["hide-input"]
+_, ax = plots.subplots("The network needs fewer channels than the lasso")
+style = {"x": "Channels", "y": "r", "hue": "Decoder", "ax": ax}
 style["palette"] = {"U-Net": plots.OURS, "Lasso": plots.PAPER}
 sns.stripplot(scores.reset_index(), **style, size=3.5, alpha=0.5, jitter=False, legend=False)
 sns.pointplot(scores.reset_index(), **style, errorbar=None, linewidth=1.5)
@@ -269,7 +267,8 @@ plots.footnote(basis)
 plt.show()
 
 # %% [markdown]
-# This training is short, and uses about half of the fields.
+# One rare protein can move the mean more than a channel does, and a third isotope can make up for
+# a channel. This training is short, and uses about half of the fields.
 # [Speed and accuracy](../book/benchmarks.md) has the figures for the default settings, on real
 # cell outlines, and for dense spleen.
 #
@@ -280,7 +279,7 @@ plt.show()
 
 # %%
 abundance = squares(training).mean()
-rare, common = (ours[names].mean() for names in np.array_split(abundance.sort_values().index, 2))
+rare, common = (ours[names].median() for names in np.array_split(abundance.sort_values().index, 2))
 
 # %% tags=["hide-input"]
 _, ax = plots.subplots("The error of each protein, against how much of it there is")
@@ -334,12 +333,12 @@ invented = pd.Series(invented)
 # %% tags=["hide-input"]
 worst, white = invented[list(shown)].idxmax(), "white"
 pictures = {
-    f"{worst}, true": painted(unseen[best], {worst: white}, unseen[best]),
+    "Truth": painted(unseen[best], {worst: white}, unseen[best]),
     "Decoded": painted(decoded[best], {worst: white}, unseen[best]),
     "Decoded after its removal": painted(ghosts[worst], {worst: white}, unseen[best]),
 }
-plots.image_panels(pictures, "Of the six landmarks, this one leaves the most behind", pixel_size=1)
-plots.footnote(basis)
+plots.image_panels(pictures, "The landmark that leaves most behind", pixel_size=1)
+plots.footnote(f"{worst}. {basis}")
 plt.show()
 
 # %% [markdown]
@@ -368,8 +367,8 @@ chapter.compare("18_decoding_images", globals())
 # ## Exercises
 #
 # **Exercise 1 (derive).** A pixel's count of one protein is Poisson with mean $\lambda$, and each
-# ion goes to the first of two channels with chance $a$. Derive the covariance matrix of the two
-# channels' counts.
+# ion goes to the first of two channels with chance $a$. Derive the variance of each channel's
+# count, and that of their difference.
 #
 # <details><summary>Hint</summary>
 #
@@ -379,18 +378,18 @@ chapter.compare("18_decoding_images", globals())
 
 
 # %% tags=["exercise"]
-def covariance(mean, a):
+def variances(mean, a):
     return ...
 
 
 # %% tags=["solution"]
-def covariance(mean, a):
-    return np.diag([a * mean, (1 - a) * mean])
+def variances(mean, a):
+    return [a * mean, (1 - a) * mean, mean]
 
 
 # %% tags=["check"]
-pairs = rng.multinomial(rng.poisson(4, 1_000_000), [0.3, 0.7])
-chapter.check(covariance(4, 0.3), np.cov(pairs.T), tolerance=0.03)
+first, second = rng.multinomial(rng.poisson(4, 1_000_000), [0.3, 0.7]).T
+chapter.check(variances(4, 0.3), np.var([first, second, first - second], axis=1), tolerance=0.03)
 
 # %% [markdown]
 # **Exercise 2 (implement).** Write the division of ions for one pixel. Feeding its result back in

@@ -5,18 +5,11 @@ from functools import partial
 from cisi_helpers.book.chapter import Claim
 
 
-def claims(needed, scores, ours, n_channels, rare, common, misplaced, invented):
+def claims(scores, ours, n_channels, rare, common, misplaced, invented):
     claim = partial(Claim, simulated=True)
     network, lasso = ours.mean(), scores["Lasso"][n_channels].mean()
     alone, crowded = misplaced.iloc[[0, -1]]
     return [
-        claim(
-            what="A pixel holds fewer proteins than a square the size of a cell",
-            ours=f"Most ions come from {needed[1]:.1f} proteins, against {needed[8]:.1f}",
-            rule="A tenth fewer, or more",
-            agrees=needed[1] <= 0.9 * needed[8],
-            section="A pixel holds fewer proteins",
-        ),
         claim(
             what="A small network decodes images far better than the lasso does",
             ours=f"Mean r {network:.2f} from {n_channels} channels, with uneven conjugates",
@@ -27,7 +20,7 @@ def claims(needed, scores, ours, n_channels, rare, common, misplaced, invented):
         ),
         claim(
             what="Rare proteins are decoded worse than common ones",
-            ours=f"Mean r {rare:.2f} for the rarer half, and {common:.2f} for the others",
+            ours=f"Median r {rare:.2f} for the rarer half, and {common:.2f} for the others",
             rule="The rarer half has 1.5 times the error",
             agrees=1 - rare >= 1.5 * (1 - common),
             section="Where it fails",

@@ -26,7 +26,7 @@ from cisi_helpers.sensing.validation import (
     check_image,
 )
 
-IMAGE_STEPS = 12_000
+IMAGE_STEPS = 10_000
 _CROPS_PER_STEP = 16
 _TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other
@@ -172,11 +172,11 @@ class ImageDecoder(Estimator):
         from cisi_helpers.sensing.neural import unet
 
         arrays, mixing = self.arrays_, self.barcodes_.to_numpy(np.float32)
-        channels, context = np.split(pixels[None], [len(mixing)], axis=-1)
-        gains, seen = mixing.sum(axis=0), channels
+        order = arrays.get("slide_order", np.arange(len(mixing)))  # undoes a swap of channels
+        channels, context = pixels[None][..., order], pixels[None][..., len(mixing) :]
+        mixing, gains = mixing[order], mixing.sum(axis=0)
         brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
-        if "slide_mixing" in arrays:
-            seen = self._as_planned(channels)
+        seen = self._as_planned(channels) if "slide_mixing" in arrays else channels
         # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
         unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
         # Far beyond what staining does, the images are in another unit, and so is the context.
@@ -185,7 +185,7 @@ class ImageDecoder(Estimator):
         counts = unet.estimate(arrays, *inputs, mixing / gains, arrays["means"])
         proteins = np.moveaxis(np.asarray(counts)[0] * (unit / gains), -1, 0)
         for channel, protein in zip(*direct_pairs(mixing), strict=True):
-            proteins[protein] = pixels[..., channel] / gains[protein]
+            proteins[protein] = channels[0, ..., channel] / gains[protein]
         return proteins
 
     def _as_planned(self, channels: np.ndarray) -> np.ndarray:
@@ -201,10 +201,7 @@ class ImageDecoder(Estimator):
             for mixing in (slide.mixing, np.asarray(self.barcodes, float))
         )
         guess = network.shared_out(network.shared_out(guess, ions, found), ions, found)
-        # Swapped channels go back whole, so that only small amounts rest on the guess.
-        order = self.arrays_["slide_order"]
-        moved = ions[:, order] + guess @ (planned - found[order]).T
-        return moved.clip(min=0).reshape(channels.shape)
+        return (ions + guess @ (planned - found).T).clip(min=0).reshape(channels.shape)
 
     def on_slide(self, slide: SlideModel, units: np.ndarray) -> Self:
         """A copy for one slide, which gives the model's proteins times ``units``."""
@@ -213,7 +210,8 @@ class ImageDecoder(Estimator):
         adapted = self.with_mixing(pd.DataFrame(slide.mixing / units, *self.barcodes_.axes))
         likeness = np.asarray(self.barcodes, float) @ (slide.mixing / slide.mixing.sum(axis=0)).T
         order = linear_sum_assignment(likeness, maximize=True)[1]
-        parts = {**slide._asdict(), "units": units, "order": order}
+        rows = {name: getattr(slide, name)[order] for name in ("mixing", "scales", "background")}
+        parts = {**slide._asdict(), **rows, "units": units, "order": order}
         adapted.arrays_ |= {f"slide_{name}": part for name, part in parts.items()}
         return adapted
 

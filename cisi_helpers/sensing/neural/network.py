@@ -34,17 +34,17 @@ def weight_shapes(n_channels: int, n_proteins: int) -> dict[str, tuple[int, ...]
 
 def unet_shapes(n_channels: int, n_proteins: int, n_context: int) -> dict[str, tuple[int, ...]]:
     """The same for the image decoder. A 3 x 3 convolution is a matrix with 9 rows per input."""
-    fine = 16 * int(np.clip((n_proteins + 16) / 16, 2, 4))
-    middle, coarse = fine + 16, fine + 32
+    fine = 16 * int(np.clip((n_proteins + 24) / 16, 3, 6))
+    coarse = fine + 16
     matrices = {
         "input": (4 * n_channels + n_context, fine),
         "hidden0": (fine, fine),
-        "hidden_down1": (4 * fine, middle),
-        "hidden1": (9 * middle, middle),
-        "hidden_down2": (4 * middle, coarse),
+        "hidden_down1": (4 * fine, fine),
+        "hidden1": (9 * fine, fine),
+        "hidden_down2": (4 * fine, coarse),
         "hidden2": (9 * coarse, coarse),
-        "hidden_up2": (coarse, middle),
-        "hidden_up1": (middle, fine),
+        "hidden_up2": (coarse, fine),
+        "hidden_up1": (fine, fine),
         "output": (fine, n_proteins + n_channels),
     }
     return {**matrices, **{f"{name}_bias": shape[1:] for name, shape in matrices.items()}}

@@ -23,7 +23,7 @@ from cisi_helpers.sensing.validation import (
 
 CROP, BLOCK = 24, 8  # in pixels: the side of a training crop, and of a square as large as a cell
 MOST_PIXELS = 200_000_000
-VARIATION = Variation(titration=0.3, conjugates=0.15, brightness=0.15, background=0.06)
+VARIATION = Variation(titration=0.22, conjugates=0.17, brightness=0.15, background=0.06)
 _PASTED, _DROPPED, _THINNED = 0.2, 0.03, 0.5  # shares of crops, of their proteins, and of crops
 _CONTEXT_SPREAD = 0.7
 
