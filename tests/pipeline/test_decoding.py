@@ -204,6 +204,14 @@ def test_swapped_channels_are_swapped_back(decode, composites):
     assert cells.to_df().corrwith(right).min() > 0.999
 
 
+def test_another_unit_comes_out_in_that_unit(decode, composites):
+    right = decode(composites, adapt=True).cells.to_df()
+    brighter = {n: {c: 100 * plane for c, plane in i.items()} for n, i in composites.items()}
+    found = decode(brighter, adapt=True).cells.to_df()
+    assert found.corrwith(right).min() > 0.95
+    np.testing.assert_allclose(found.mean(), 100 * right.mean(), rtol=0.25)
+
+
 @pytest.mark.parametrize("transform", [np.positive, np.arcsinh])
 def test_only_whole_numbers_are_known_to_be_raw(tmp_path, composites, write, transform):
     path = write(tmp_path / "a.ome.tif", {c: transform(p) for c, p in composites["a"].items()})
