@@ -17,7 +17,7 @@ def preview(work: ImageWork, image: Image, mask: Image, cells: Path) -> Arrays:
     """Cut out the surroundings of the most central cell, as the segmentation saw them.
 
     Returns ``stains`` (nuclei and membranes, Y, X) in 255ths of their ``tops``, the ``mask``, its
-    ``pixel_size`` (0 if unknown), and the whole image's ``shape``.
+    ``pixel_size`` (in µm, or else in the image's pixels), and the whole image's ``shape``.
     """
     found, centre, side = load(cells, "spatial", "area"), np.array(image.shape) // 2, _MOST_PIXELS
     if len(found["area"]):
@@ -39,6 +39,6 @@ def preview(work: ImageWork, image: Image, mask: Image, cells: Path) -> Arrays:
         "stains": (255 * (stains / np.maximum(tops, 1e-12)).clip(0, 1)).astype(np.uint8),
         "tops": tops,
         "mask": labels.astype(np.uint16),  # enough to tell neighbours apart, in half the memory
-        "pixel_size": np.array(step * image.pixel_size[1] if image.pixel_size else 0),
+        "pixel_size": np.array(step * (image.pixel_size[1] if image.pixel_size else 1)),
         "shape": np.array(image.shape),
     }

@@ -40,10 +40,13 @@ def dot_rows(
     margin = ax.get_yaxis_transform()
     for place, (group, table) in enumerate(groups.items()):
         y = np.arange(len(names)) + 0.85 * ((place % lines + 0.5) / lines - 0.5)
-        ax.plot(table.to_numpy(float).ravel(), y.repeat(table.shape[1]), "o", ms=5, mew=0)
-        ax.lines[-1].set(color=colours[group], alpha=0.85, clip_on=False)
+        # Equal values, such as zeros, must not hide one another.
+        spread = 0.6 / lines * ((np.arange(table.shape[1]) + 0.5) / table.shape[1] - 0.5)
+        ax.plot(table.to_numpy(float).ravel(), np.add.outer(y, spread).ravel(), "o", ms=5, mew=0)
+        ax.lines[-1].set(color=colours[group], alpha=0.85, clip_on=False, in_layout=False)
         for column in table.columns.intersection(list(ringed)):
-            ax.scatter(table[column], y, s=60, fc="none", ec="black", lw=0.7, clip_on=False)
+            levels = y + spread[table.columns.get_loc(column)]
+            ax.scatter(table[column], levels, s=60, fc="none", ec="black", lw=0.7, clip_on=False)
         for level, name in zip(y, names, strict=True):
             if note := (notes or {}).get((group, name)):
                 ax.text(1.01, level, note, c=colours[group], size=7, va="center", transform=margin)

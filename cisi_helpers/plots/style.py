@@ -99,8 +99,11 @@ def grid(
     columns = columns or columns_for(len(names))
     rows = math.ceil(len(names) / columns)
     figure, axes = subplots(title, rows, columns, 0.4 + rows * row_height, squeeze=False, **options)
-    for panel, name in zip(axes.flat, names, strict=False):
-        panel.set_title(shorten(name, 104 // columns))
+    titles = [shorten(name, 104 // columns) for name in names]
+    letters = max(len(line) for text in titles for line in text.split("\n"))
+    size = min(10, 0.95 * 72 * PAGE_WIDTH / (columns * max(letters, 1) * _POINTS_PER_LETTER))
+    for panel, text in zip(axes.flat, titles, strict=False):
+        panel.set_title(text, fontsize=size)
     for spare in axes.flat[len(names) :]:
         spare.remove()
     return figure, list(axes.flat[: len(names)])
@@ -132,9 +135,10 @@ def ink_on(background: ColorType) -> str:
 
 
 def shorten(name: Hashable, most: int = 40) -> str:
-    """A name as text of at most ``most`` letters, keeping both of its ends."""
+    """A name as text of at most ``most`` letters to a line, keeping both ends of each."""
     text = ", ".join(map(str, name)) if isinstance(name, tuple) else str(name)
-    return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
+    lines = text.split("\n")
+    return "\n".join(x if len(x) <= most else f"{x[: most - 9]}…{x[-8:]}" for x in lines)
 
 
 def colour_key(figure: Figure, colours: Mapping[str, str]) -> None:

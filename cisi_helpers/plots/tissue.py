@@ -67,6 +67,7 @@ def image_panels(
     outlines: Mapping[str, np.ndarray] | None = None,
     pixel_size: float | Sequence[float] | None = None,
     columns: int | None = None,
+    unit: str = "µm",
 ) -> Figure:
     """Show named images side by side.
 
@@ -78,8 +79,10 @@ def image_panels(
     outlines : mapping of str to ndarray, optional
         Masks whose cells are outlined on the image of the same name.
     pixel_size : float or sequence of float, optional
-        In µm, for the scale bar: of all images, or of each.
+        For the scale bar: of all images, or of each.
     columns : int, optional
+    unit : str
+        That of ``pixel_size``.
     """
     shapes = [image.shape for image in images.values()]
     figure, axes = _grid(list(images), shapes[0], title, columns)
@@ -91,7 +94,7 @@ def image_panels(
     sizes = np.broadcast_to(pixel_size or 0, len(axes))
     is_alike = len({shape[:2] for shape in shapes}) == len(set(sizes)) == 1
     for ax, size in list(zip(axes, sizes, strict=True))[-1 if is_alike else 0 :]:
-        style.scale_bar(ax, "µm" if size else "px", size or 1, "white")
+        style.scale_bar(ax, unit if size else "px", size or 1, "white")
     return figure
 
 
@@ -204,11 +207,12 @@ def tissue_map(
     """
     rows_of = dict(obs_columns.groups(obs_columns.images(cells)))
     is_sample = images is None and len(rows_of) > _MOST_IMAGES
+    shows_condition = images is None and len(rows_of) > 4 and "condition" in cells.obs
     titles = images = example_images(cells) if images is None else list(images)
     if is_sample:
         title += f" ({len(images)} of {len(rows_of):,} images)"
-    if is_sample and "condition" in cells.obs:
-        titles = [f"{name}, {cells.obs['condition'].iloc[rows_of[name][0]]}" for name in images]
+    if shows_condition:
+        titles = [f"{name}\n{cells.obs['condition'].iloc[rows_of[name][0]]}" for name in images]
     if unknown := set(images) - set(rows_of):
         raise InputError(f"There is no image {listing(unknown)}. Choose from {listing(rows_of)}.")
     values = cells.obs[colour] if isinstance(colour, str) else pd.Series(colour)

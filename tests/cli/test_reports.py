@@ -14,7 +14,7 @@ from bs4 import BeautifulSoup
 
 from cisi_helpers import datasets, io, plots, sensing
 from cisi_helpers.book import reports
-from cisi_helpers.book.reports.images import marker_levels, standing_out
+from cisi_helpers.book.reports.images import by_image, marker_levels, standing_out
 from cisi_helpers.book.reports.page import Page
 from cisi_helpers.spatial.label_check import doubtful_labels
 
@@ -114,6 +114,36 @@ def test_failed_images_are_named_first(cisi, real_data, tmp_path):
     assert "brightness" in dim
 
 
+def test_the_scale_bar_allows_for_a_preview_that_skips_pixels(cisi, tmp_path, monkeypatch):
+    bars = []
+    monkeypatch.setattr(plots.style, "scale_bar", lambda *arguments: bars.append(arguments))
+    mask = np.kron(np.arange(1, 325).reshape(18, 18), np.ones((40, 40))).astype(np.uint16)
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        tifffile.imwrite(tmp_path / folder / "one.tif", mask)
+    options = ["--masks", tmp_path / "masks", "--channels", "DAPI", "--out", tmp_path / "c.h5ad"]
+    assert cisi("cells", tmp_path / "images", *options, report=True).status == 0
+    [(ax, unit, per_step, _)] = bars
+    assert (per_step * ax.images[0].get_array().shape[1], unit) == (720, "px")
+
+
+def test_the_names_of_images_stay_on_the_figure_when_none_stands_out(monkeypatch):
+    drawn, names = [], [f"Point23{number:02}_pt2003_20721" for number in range(13)]
+    monkeypatch.setattr(Page, "figure", lambda page, name, figure, caption: drawn.append(figure))
+    table = pd.DataFrame(1.0, names, list("abcde"))
+    assert not reports.draw(by_image, table, pd.Series(dtype=object), "").failure
+    drawn[0].draw_without_rendering()
+    assert min(name.get_window_extent().y0 for name in drawn[0].axes[-1].get_xticklabels()) >= 0
+
+
+def test_markers_that_mark_no_cluster_are_named():
+    clusters = np.arange(90) % 2
+    values = pd.DataFrame({"CD3": 0.0, "CD20": clusters, "CK7": 1.0 - clusters})
+    obs = pd.DataFrame({"cluster": clusters.astype(str)}, values.index.astype(str))
+    page = reports.draw(reports.cluster, AnnData(obs=obs, uns={"xshift": {"k": 5}}), values)
+    assert page.findings[1].startswith("No cluster is high in 'CD3'. ")
+
+
 def test_an_image_with_few_positive_cells_is_not_dim():
     positive = np.arange(1000) % 200 < np.repeat([100, 100, 100, 2, 100], 200)
     values = 50.0 * positive * np.repeat([1, 1, 1, 1, 0.1], 200)
@@ -180,6 +210,9 @@ def test_a_mislabelled_donor_is_named_first(cisi, real_data, tmp_path):
     assert cisi(*command, report=True).status == 0
     assert concerns(tmp_path / "out/report.html") == []
     assert "(4 subjects) against 'Non-diabetic' (4)" in read(tmp_path / "out/report.html").text
+    niches = pd.read_csv(tmp_path / "out/niche_composition.csv", index_col=0).idxmax(axis=1)
+    drawn = (tmp_path / "out/report_figures/conditions_niches.svg").read_text("utf-8")
+    assert all(f">{niche}: {main}" in drawn for niche, main in niches.items())
 
     sheet.loc[sheet["subject"] == "6089", "condition"] = "Non-diabetic"
     sheet.to_csv(tmp_path / "samples.csv", index=False)
@@ -208,3 +241,9 @@ def test_swapped_labels_are_found_and_right_ones_are_seldom_doubted(n):
     found = doubtful_labels(counts, labels).sort_index()
     assert found["likely"].to_dict() == {0: "a", n: "b"}
     assert set(found["cell_type"]) == {0}
+
+
+@pytest.mark.parametrize("words", [("decode", "--panel", STORED), ("design", "--channels", 4)])
+def test_a_mistyped_folder_of_images_is_reported_as_missing(cisi, tmp_path, words):
+    result = cisi(*words, tmp_path / "imagse", "--out", tmp_path / "out")
+    assert "There is no file or folder" in result.output

@@ -64,3 +64,19 @@ def test_dots_keep_their_values_rows_and_groups():
     assert drawn == [[[1, 0], [3, 0], [2, 1], [0, 1]], [[10, 0], [20, 1]]]
     assert ax.collections[0].get_offsets()[:, 0].tolist() == [3, 0]
     assert ax.texts[0].get_position()[1] == ax.lines[1].get_ydata()[1]
+
+
+def test_long_titles_of_maps_do_not_collide_and_keep_the_whole_condition():
+    images = [f"Point23{number:02}_pt2003_20721_NORMAL_DUCT" for number in np.arange(600) // 50]
+    obs = pd.DataFrame({"image": images, "condition": "Long-duration"}, np.arange(600).astype(str))
+    many = AnnData(obs=obs, obsm={"spatial": np.random.default_rng(0).random((600, 2))})
+    figure = tissue.tissue_map(many, "condition", "Map")
+    figure.draw_without_rendering()
+    boxes = [ax.title.get_window_extent() for ax in figure.axes]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+    assert {ax.get_title().split("\n")[1] for ax in figure.axes} == {"Long-duration"}
+
+
+def test_equal_dots_do_not_hide_one_another():
+    [line] = dot_rows({"a": pd.DataFrame(0.0, ["B"], list("xyz"))}, "Title", "%").axes[0].lines
+    assert len(set(line.get_ydata())) == 3

@@ -48,17 +48,15 @@ def marker_levels(cells: AnnData) -> pd.DataFrame:
 
 def by_image(page: Page, table: pd.DataFrame, odd: pd.Series, caption: str) -> None:
     """Draw and list the measures (columns) of each image, marking the ``odd`` ones."""
-    measures, x, is_odd = (
-        table.select_dtypes("number"),
-        np.arange(len(table)),
-        table.index.isin(odd.index),
-    )
+    measures, x = table.select_dtypes("number"), np.arange(len(table))
+    is_odd = table.index.isin(odd.index)
+    whole = {"clip_on": False, "in_layout": False}  # or an empty line would distort the layout
     title, rows = f"Images that stand out: {is_odd.sum():,} of {len(x):,}", measures.shape[1]
     figure, axes = plots.subplots(title, rows, 1, 1.6 + 1.05 * rows, sharex=True, squeeze=False)
     for ax, (name, values) in zip(axes.flat, measures.items(), strict=True):
         ax.axhline(values.median(), color=plots.LIGHT_GREY, zorder=0)
-        ax.plot(x[~is_odd], values[~is_odd], "o", ms=5 if len(x) < 100 else 2.5, clip_on=False)
-        ax.plot(x[is_odd], values[is_odd], "X", ms=9, color=plots.RED, clip_on=False)
+        ax.plot(x[~is_odd], values[~is_odd], "o", ms=5 if len(x) < 100 else 2.5, **whole)
+        ax.plot(x[is_odd], values[is_odd], "X", ms=9, color=plots.RED, **whole)
         ax.set(ylabel=str(name).capitalize(), xlim=(-0.5, len(x) - 0.5))
         ax.set_ylim(0, 1.15 * values.max() if values.max() > 0 else 1)
     style.label_categories(ax.xaxis, [plots.shorten(name, 20) for name in table.index])
@@ -110,9 +108,8 @@ def outlines(page: Page, outcome: "Outcome", odd: pd.Index) -> None:
         masks[title] = one["mask"]
     title = "Outlines of the cells, on nuclei (green)"
     title += " and membranes (magenta)" if any(p[..., 0].any() for p in pictures.values()) else ""
-    figure = plots.image_panels(
-        pictures, title, masks, sizes, max(2, style.columns_for(len(names)))
-    )
+    columns, unit = max(2, style.columns_for(len(names))), outcome.cells.uns["spatial_unit"]
+    figure = plots.image_panels(pictures, title, masks, sizes, columns, unit)
     shown = f"The middle of {len(names)} of {counted(len(previews), 'image')}."
     page.figure("outlines", figure, f"{shown} Each outline should hold one nucleus.")
 
@@ -137,11 +134,10 @@ def cells(page: Page, outcome: "Outcome") -> None:
         by_image(page, table, odd, f"{units} {BRIGHTNESS}")
         shown = {*odd.index[:_MOST_ROWS], *levels.index[:: 1 + len(levels) // _MOST_ROWS]}
         logs = np.log2(levels[levels.index.isin(shown)].clip(lower=1e-3))
-        look: dict = {
-            "label": "log2 of the ratio",
-            "diverging": True,
-            "limits": (-4, 4),
-        }
-        caption = "Positive cells, against the median image. A blue row is a dim image."
+        look: dict = {"label": "log2 of the ratio", "diverging": True, "limits": (-4, 4)}
+        caption = (
+            "Positive cells, against the median image. A blue row is a dim image, and a grey "
+            "column is a marker that most images lack."
+        )
         figure = plots.heatmap(logs, f"Markers in {len(logs)} of {len(table):,} images", **look)
         page.figure("markers", figure, caption)

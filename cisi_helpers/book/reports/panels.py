@@ -21,10 +21,8 @@ if TYPE_CHECKING:
     from cisi_helpers.sensing import Panel
 
 _POOR_R, _FAILED_R, _MOST_UNFAMILIAR = 0.7, 0.5, 0.1
-_TOP, _ABSENT = (
-    0.998,
-    0.15,
-)  # the quantile of a protein's brightest cells; a share of it in training
+_TOP = 0.998  # the quantile of a protein's brightest cells
+_ABSENT = 0.15  # a share of their level in training
 _MOST_DRAWN, _MOST_PROTEINS, _SIDE = 20_000, 36, 240  # cells, proteins and pixels
 _VERDICTS = {"sound": plots.BLUE, "weak": plots.ORANGE, "dead": plots.RED, "unknown": plots.GREY}
 _SIMULATED = "The composites are simulated from the training data."
@@ -120,8 +118,9 @@ def _conjugates(page: Page, conjugates: pd.DataFrame) -> None:
             for row in conjugates[conjugates["verdict"] == verdict].itertuples()
         )
     tally = ", ".join(f"{n} {name}" for name, n in conjugates["verdict"].value_counts().items())
-    unknown = " This slide cannot judge the unknown ones." if "unknown" in tally else ""
-    page.findings.append(f"Conjugates: {tally}.{unknown}")
+    unknown = conjugates.loc[conjugates["verdict"] == "unknown", "protein"].unique()
+    unjudged = f" This slide cannot judge those of {listing(unknown, 12)}." if len(unknown) else ""
+    page.findings.append(f"Conjugates: {tally}.{unjudged}")
     x, names = pd.factorize(
         conjugates["protein"].astype(str) + ", " + conjugates["channel"].astype(str)
     )
@@ -178,9 +177,9 @@ def _against_truth(page: Page, decoded: AnnData, which: str) -> pd.Series | None
         return None
     r = sensing.protein_correlations(truth, found).sort_values()
     shown, columns = r.index[:_MOST_PROTEINS], 4 if len(r) <= 8 else 6
-    names = [f"{plots.shorten(name, 104 // columns - 6)}, {r[name]:.2f}" for name in shown]
+    names = [f"{name}\nr = {r[name]:.2f}" for name in shown]
     title = "Truth against decoded, with Pearson's r"
-    figure, axes = plots.grid(title, names, columns, style.PAGE_WIDTH / columns + 0.15)
+    figure, axes = plots.grid(title, names, columns, style.PAGE_WIDTH / columns + 0.4)
     for ax, protein in zip(axes, shown, strict=True):
         sides = (table[protein].clip(lower=0) for table in (truth, found))
         x, y = (np.sqrt(side / (side.quantile(0.999) or 1)).clip(upper=1) for side in sides)
@@ -275,6 +274,10 @@ def decode(
     conjugates, verdicts = decoded.uns.get("conjugates"), decoded.uns["panel_fit"]
     if conjugates is not None:
         _conjugates(page, conjugates)
+        page.findings[-1] += (
+            " A dim antibody can lose its conjugate in a bright channel unseen; calibration "
+            "tests each one against a ground truth."
+        )
     told = verdicts["verdict"].astype(str) + (" (" + verdicts["detail"].astype(str) + ")").replace(
         " ()", ""
     )

@@ -19,7 +19,7 @@ _COMPARED = {
     "abundance": ("Cell types", "% of the cells"),
     "contacts": ("Contacts", "% of the contacts"),
     "odds": ("Odds of contact", "Contacts over those expected (1 is chance)"),
-    "niches": ("Niches (described below)", "% of the cells"),
+    "niches": ("Niches", "% of the cells"),
 }
 Tables = Mapping[str, pd.DataFrame]
 
@@ -52,6 +52,12 @@ def _kinds(page: Page, cells: AnnData, column: str, values: pd.DataFrame) -> Non
         title, label = f"Markers of each {noun}", "SDs above the median of all cells"
         figure = plots.heatmap(shown, title, label=label, diverging=True, limits=(-3, 3))
         page.figure("profiles", figure, f"Medians of {rows.sum():,} cells. Sizes are in brackets.")
+        if column == "cluster" and len(unseen := values.columns[profiles.max() <= 0.5]):
+            page.findings.append(
+                f"No cluster is high in {listing(unseen, 12)}. If their cells matter, give dim "
+                "markers more weight with `max_dominance=1`, and leave nuclear stains out with "
+                "`ignore=`."
+            )
     if len(counts) > 1:
         table["top image"] = homes + shares.map(" ({:.0%})".format)
     page.table(f"Each {noun}", table)
@@ -95,6 +101,8 @@ def _compare(
     (what, label), found = _COMPARED[name], tests[tests["q_value"] < 0.05]
     title = f"{found['feature'].nunique()} of {tests['feature'].nunique():,} differ at q < 0.05"
     title = f"{what}: {title if tests['q_value'].count() else 'the largest changes, untested'}"
+    if len(found) and name != "abundance":  # whose findings are told for each condition
+        page.findings.append(f"{title}. The clearest: {order[0]}.")
     conditions = [tests["reference"].iloc[0], *tests["condition"].unique()]
     groups = {each: values.loc[samples["condition"] == each, order].T for each in conditions}
     notes = {(row.condition, row.feature): f"q = {row.q_value:.2g}" for row in found.itertuples()}
@@ -108,6 +116,15 @@ def _compare(
         )
         rings = " Rings mark those that may be mislabelled." if len(ringed) else ""
         page.figure(f"conditions_{name}", figure, caption + rings)
+
+
+def _niche_names(composition: pd.DataFrame) -> pd.Series:
+    """Each niche's number with its main type, and with the next if that is a fifth of it."""
+    names = {}
+    for niche, shares in composition.set_index(composition.columns[0]).iterrows():
+        main = shares.nlargest(2)
+        names[str(niche)] = f"{niche}: " + " & ".join(main.index[main >= min(0.2, main.max())])
+    return pd.Series(names)
 
 
 def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
@@ -148,7 +165,10 @@ def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
     sums = by_pair[["contacts", "judged", "expected"]].sum().unstack(["type_a", "type_b"])
     counts["contacts"] = sums["contacts"]
     if "conditions_niches" in tables:
-        counts["niches"] = tally(sample, obs_columns.column(cells, "niche"))
+        names, tests = _niche_names(tables["niche_composition"]), tables["conditions_niches"]
+        counts["niches"] = tally(sample, obs_columns.column(cells, "niche")).rename(columns=names)
+        tests = tests.assign(niche=tests["niche"].astype(str).map(names))
+        tables = {**tables, "conditions_niches": tests}
     measures = {name: 100 * n.div(n.sum(axis=1), axis=0) for name, n in counts.items()}
     for name, values in (measures | {"odds": sums["judged"] / sums["expected"]}).items():
         if values.columns.nlevels > 1:
@@ -166,8 +186,10 @@ def architecture(page: Page, cells: AnnData, tables: Tables) -> None:
     )
     if "conditions_abundance" in tables:
         _conditions(page, cells, tables)
+    is_named = (pairs[["type_a", "type_b"]] != UNLABELLED).all(axis=1)
+    mixed = pairs[is_named & (pairs["type_a"] != pairs["type_b"])]
     for relation in ("attraction", "avoidance"):
-        found = pairs[(pairs["relation"] == relation) & (pairs["type_a"] != pairs["type_b"])]
+        found = mixed[mixed["relation"] == relation]
         by_pair = found.groupby(["type_a", "type_b"], observed=True)["spatial_q_value"]
         best = by_pair.size()[by_pair.min().sort_values().index].nlargest(2)
         names = "; ".join(f"{a} and {b} ({counted(n, 'image')})" for (a, b), n in best.items())
@@ -186,7 +208,7 @@ def architecture(page: Page, cells: AnnData, tables: Tables) -> None:
         rings = table.iloc[:, 1:].set_axis(table.iloc[:, 0])
         main = rings.idxmax(axis=1).astype(str)
         if len(rings) <= 12:
-            paint, title = niche.map(main.index + ": " + main), "Niches, and their main cell types"
+            paint, title = niche.map(_niche_names(table)), "Niches, and their main cell types"
         else:
             paint = pd.Categorical(niche.map(main), types.categories)
             title = f"{len(rings)} niches, in the colour of their main cell type"

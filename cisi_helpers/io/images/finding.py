@@ -78,7 +78,9 @@ class Study:
 
 def holds_images(path: Path) -> bool:
     """Whether a path stands for images, and not for a cell table such as steinbock's."""
-    if (path := path.expanduser()).is_dir():
+    if not (path := path.expanduser()).exists():
+        return not path.suffix  # so that a mistyped folder is reported as missing
+    if path.is_dir():
         return not (path.resolve().match("intensities*") or any(path.glob("intensities*/")))
     return bool(TIFF_SUFFIX.search(path.name)) or path.suffix.lower() == ".mcd" or is_imc_text(path)
 
