@@ -2,11 +2,12 @@
 
 **Conditions.** Square fields are cut at random from the healthy spleen BALBc-2 and dealt to the
 subjects of two conditions, so every difference is a false alarm. The test was developed on
-BALBc-1, but its one constant was set on the cell types of all three healthy spleens, with fields of
-500 against 200 µm. Each design is repeated 150 times, and the figures are for cell types, niches,
-contacts and odds, in that order. For power, a seventh of the types, niches or pairs lose half their
-counts in one condition, or its fields come from MRL-4. Release 0.2.0 took a t-test of each
-subject's log share or log odds; its column always takes the groups as independent.
+BALBc-1, but its limit on extra variance was set on the cell types of all three healthy spleens,
+with fields of 500 against 200 µm, and its rule for vanished types was revised once after a look at
+this table. Each design is repeated 150 times, and the figures are for cell types, niches, contacts
+and odds, in that order. For power, a seventh of the types, niches or pairs keep half or a
+thousandth of their counts in one condition, or its fields come from MRL-4. Release 0.2.0 took a
+t-test of each subject's log share or log odds, here always as independent groups.
 
 **Contacts.** Simulated images of 5,000 cells hold twelve types that are each patchy and independent
 of one another, in 30 repeats. In smooth patches, each type's odds follow a random field of its own.
@@ -115,9 +116,9 @@ class Arm:
 
 
 def run_studies(
-    fields: dict[str, np.ndarray], measure: str, arms: tuple[Arm, Arm], halve: bool, repeats: int
+    fields: dict[str, np.ndarray], measure: str, arms: tuple[Arm, Arm], kept: float, repeats: int
 ) -> np.ndarray:
-    """P-values, shaped (ours and released, repeats, features). If some are halved, only theirs."""
+    """P-values, shaped (ours and released, repeats, features). Only of those that fall, if any."""
     rng, n = np.random.default_rng(0), arms[0].n_subjects
     condition = np.repeat(["a", "b"], [arm.n_subjects for arm in arms])
     samples = pd.DataFrame({"subject": range(len(condition)), "condition": condition})
@@ -132,9 +133,9 @@ def run_studies(
 
         counts = total("contacts" if measure == "odds" else measure)
         judged = np.ones(counts.shape[1], bool)
-        if halve:
+        if kept < 1:
             judged = rng.permutation(len(judged)) < len(judged) // 7
-            counts[n:, judged] = rng.binomial(counts[n:, judged].astype(int), 0.5)
+            counts[n:, judged] = rng.binomial(counts[n:, judged].astype(int), kept)
         ours = theirs = counts, total("expected") if measure == "odds" else None
         if measure == "odds" and len({fields["side"][a.pool[0]] for a in arms}) > 1:
             ours = total("contacts in windows"), total("expected in windows")
@@ -151,8 +152,8 @@ def conditions(healthy: AnnData, sick: AnnData, repeats: int = 150) -> Iterator[
     fields = count_fields(cut) | {"side": sides}
     small, large, lupus = (np.flatnonzero(kinds == kind) for kind in range(3))
 
-    def study(a: Arm, b: Arm, halve: bool = False) -> list[np.ndarray]:
-        return [run_studies(fields, name, (a, b), halve, repeats) for name in MEASURES]
+    def study(a: Arm, b: Arm, kept: float = 1) -> list[np.ndarray]:
+        return [run_studies(fields, name, (a, b), kept, repeats) for name in MEASURES]
 
     def row(what: str, shares: list[np.ndarray]) -> Row:
         return Row(what, *("; ".join(f"{x:.1%}" for x in side) for side in np.transpose(shares)))
@@ -174,9 +175,10 @@ def conditions(healthy: AnnData, sick: AnnData, repeats: int = 150) -> Iterator[
             q = [np.apply_along_axis(benjamini_hochberg, 2, p) for p in results]
             yield row("The same: studies with any q < 0.05", [(x < 0.05).any(2).mean(1) for x in q])
     for design, arguments in {
-        "20 against 20, one field each, halved": (Arm(20, 1, small), Arm(20, 1, small), True),
-        "5 against 5, 4 fields each, halved": (Arm(5, 4, small), Arm(5, 4, small), True),
-        "3 against 3, fields of 500 µm, halved": (Arm(3, 1, large), Arm(3, 1, large), True),
+        "20 against 20, one field each, halved": (Arm(20, 1, small), Arm(20, 1, small), 0.5),
+        "5 against 5, 4 fields each, halved": (Arm(5, 4, small), Arm(5, 4, small), 0.5),
+        "3 against 3, fields of 500 µm, halved": (Arm(3, 1, large), Arm(3, 1, large), 0.5),
+        "3 against 3, 500 µm, a thousandth": (Arm(3, 1, large), Arm(3, 1, large), 0.001),
         "5 against 5, 4 fields each, MRL-4": (Arm(5, 4, small), Arm(5, 4, lupus)),
     }.items():
         yield row(

@@ -17,6 +17,7 @@ from cisi_helpers.spatial.contacts import SAME_SIZE, count_contacts
 from cisi_helpers.spatial.null_model import benjamini_hochberg, t_test_p
 
 _MOST_EXTRA_VARIANCE = 4  # the least that held false alarms under 7.5% in three healthy spleens
+_NEXT_TO_NONE = 0.1  # of what the other group's subjects steadily have
 # Whole words that mark the reference, from the surest to the least sure.
 _REFERENCE_WORDS = (
     "controls?|ctrl|ctl|healthy|normal|wt|wild ?type|balb ?c|hc|nd",
@@ -93,20 +94,20 @@ class _Group:
     """
 
     def __init__(
-        self, shares: np.ndarray, baselines: np.ndarray, totals: np.ndarray, half_count: np.ndarray
+        self, shares: np.ndarray, baselines: np.ndarray, totals: np.ndarray, offset: np.ndarray
     ) -> None:
         is_known = baselines > 0
         share, baseline = shares.sum(axis=0), baselines.sum(axis=0)
         self.n, self.mean = is_known.sum(axis=0), share / baseline
-        self.log_mean = np.log(self.mean + half_count)
+        self.log_mean = np.log(self.mean + offset)
         # The jackknife: each subject's pull on the log mean, found by leaving it out.
-        without = np.log(np.maximum(share - shares, 0) / (baseline - baselines) + half_count)
+        without = np.log(np.maximum(share - shares, 0) / (baseline - baselines) + offset)
         centre = np.where(is_known, without, 0).sum(axis=0) / self.n
         self.pulls = np.where(is_known & (self.n > 1), (self.n - 1) * (centre - without), 0)
         self.variance = (self.pulls**2).sum(axis=0) / (self.n - 1)
         # A subject's variance from counting alone, below which the spread is never taken to be.
         self.sparseness = np.mean(1 / totals[totals > 0]) if totals.any() else np.nan
-        self.noise = self.sparseness * self.n / (baseline * (self.mean + half_count))
+        self.noise = self.sparseness * self.n / (baseline * (self.mean + offset))
 
     def extra_variance(self, other: "_Group") -> np.ndarray:
         """The least multiple of the other's variance that this group is taken to have.
@@ -117,7 +118,7 @@ class _Group:
         return np.where(self.n > 1, min(ratio - 1, _MOST_EXTRA_VARIANCE), ratio)
 
 
-def _independent_p(change: np.ndarray, a: _Group, b: _Group) -> np.ndarray:
+def _independent_p(gap: np.ndarray, a: _Group, b: _Group) -> np.ndarray:
     """The larger p-value of Student's test, which errs when spreads differ, and Welch's.
 
     With one subject on a side, Student's test is Crawford and Howell's single-case test.
@@ -127,14 +128,14 @@ def _independent_p(change: np.ndarray, a: _Group, b: _Group) -> np.ndarray:
     freedom = a.n + b.n - 2
     pooled = ((a.pulls**2).sum(axis=0) + (b.pulls**2).sum(axis=0)) / freedom
     variance = np.maximum(pooled, least_a) / a.n + np.maximum(pooled, least_b) / b.n
-    student = t_test_p(change, variance, freedom)
+    student = t_test_p(gap, variance, freedom)
     part_a, part_b = np.maximum(a.variance, least_a) / a.n, np.maximum(b.variance, least_b) / b.n
     freedom = (part_a + part_b) ** 2 / (part_a**2 / (a.n - 1) + part_b**2 / (b.n - 1))
-    return np.fmax(student, t_test_p(change, part_a + part_b, freedom))
+    return np.fmax(student, t_test_p(gap, part_a + part_b, freedom))
 
 
 def _paired_p(
-    change: np.ndarray, a: _Group, b: _Group, in_a: pd.Series, in_b: pd.Series
+    gap: np.ndarray, a: _Group, b: _Group, in_a: pd.Series, in_b: pd.Series
 ) -> np.ndarray:
     """The paired t-test, in which a subject that lacks one condition still counts in the other."""
     pull_a, pull_b = (
@@ -148,7 +149,7 @@ def _paired_p(
     variance = np.fmax(part_a, a.extra_variance(b) * part_b * b.n / a.n)
     variance += np.fmax(part_b, b.extra_variance(a) * part_a * a.n / b.n)
     variance = np.maximum(variance, a.noise / a.n + b.noise / b.n)
-    return t_test_p(change, variance, np.minimum(a.n, b.n) - 1)
+    return t_test_p(gap, variance, np.minimum(a.n, b.n) - 1)
 
 
 def _contrast(
@@ -160,13 +161,20 @@ def _contrast(
     half_count = 0.5 / np.minimum(*(totals[group] @ baselines[group] for group in rows))
     a, b = (_Group(shares[group], baselines[group], totals[group], half_count) for group in rows)
     change = np.where(a.mean + b.mean > 0, b.log_mean - a.log_mean, np.nan)
+    # Near zero a log swings with every stray cell, which would hide that a type has vanished. So
+    # the tests lift it clear of zero, unless it is so patchy that a group may just have missed it.
+    least_a, least_b = (g.mean * (1 - np.sqrt(np.maximum(g.variance, g.noise))) for g in (a, b))
+    steady = np.maximum(least_a, least_b)  # unknown with one subject on a side
+    offset = np.fmax(half_count, _NEXT_TO_NONE * steady - np.minimum(a.mean, b.mean))
+    a, b = (_Group(shares[group], baselines[group], totals[group], offset) for group in rows)
+    gap = np.where(np.isnan(change), np.nan, b.log_mean - a.log_mean)
     n_both = in_a.isin(in_b).sum()
     if n_both and min(len(in_a), len(in_b)) > 1:
         test = np.array("paired" if n_both == len(in_a) == len(in_b) else "partly paired")
-        p = _paired_p(change, a, b, in_a, in_b)
+        p = _paired_p(gap, a, b, in_a, in_b)
     else:
         test = np.where(np.minimum(a.n, b.n) == 1, "single case", "two groups")
-        p = _independent_p(change, a, b)
+        p = _independent_p(gap, a, b)
     return {
         "n_reference": a.n, "n_condition": b.n, "change": change,
         "test": np.broadcast_to(test, p.shape), "p_value": p, "q_value": benjamini_hochberg(p),

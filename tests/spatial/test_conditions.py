@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.false_alarms import MEASURES, Arm, as_cells, count_fields, cut_fields, run_studies
-from cisi_helpers.datasets import simulate_cohort
+from cisi_helpers.datasets import islet_cells, simulate_cohort
 from cisi_helpers.errors import InputError
 from cisi_helpers.spatial import (
     compare_abundance,
@@ -93,9 +93,9 @@ def fields(healthy):
 def test_less_tissue_of_one_spleen_is_no_change_and_real_changes_are_found(fields, measure):
     four, one = Arm(20, 4, np.arange(150)), Arm(20, 1, np.arange(150))
     for arms in ((four, one), (one, one)):
-        p = run_studies(fields, measure, arms, False, 20)[0]
+        p = run_studies(fields, measure, arms, 1, 20)[0]
         assert (p[np.isfinite(p)] < 0.05).mean() <= 0.075
-    found, by_log_shares = (run_studies(fields, measure, (one, one), True, 20) < 0.05).mean((1, 2))
+    found, by_log_shares = (run_studies(fields, measure, (one, one), 0.5, 20) < 0.05).mean((1, 2))
     assert found >= 0.9 * by_log_shares > 0.03
 
 
@@ -209,6 +209,27 @@ def test_a_type_that_controls_happen_to_lack_is_no_discovery(cells_at):
     subject = np.arange(4000) // 1000
     cells = cells_at(np.zeros((4000, 2)), cell_type=types, subject=subject, condition=subject == 3)
     assert compare_abundance(cells)["p_value"].min() > 0.3
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("reference", ["rich", "poor"])
+@pytest.mark.parametrize("strays", [[0, 0, 0, 0], [0, 0, 0, 5], [0, 1, 0, 30], [2, 0, 90, 0]])
+def test_stray_cells_do_not_hide_that_a_type_has_vanished(cells_at, strays, reference, paired):
+    subjects, conditions = list("abcdabcd" if paired else "abcdefgh"), ["rich"] * 4 + ["poor"] * 4
+    cells = cells_at(np.zeros((8, 2)), subject=subjects, condition=conditions)
+    cohort = find_cohort(cells, reference, "condition")
+    found = pd.Series([1100, 1400, 900, 1500, *strays], [subjects, conditions])
+    found = found[pd.MultiIndex.from_frame(cohort.samples)].to_numpy()
+    row = compare_samples(cohort, pd.DataFrame(index=[0, 1]), np.c_[found, 20_000 - found]).iloc[0]
+    assert row["p_value"] < (0.005 if paired else 0.001)
+    assert abs(row["change"]) == pytest.approx(np.log(4900.5 / (sum(strays) + 0.5)))
+
+
+def test_the_loss_of_beta_cells_is_the_clearest_change_in_the_islets(real_data):
+    real_data("islets")
+    changes = compare_abundance(islet_cells()).sort_values("q_value")
+    assert changes.iloc[0][["condition", "cell_type"]].tolist() == ["Long-duration", "beta"]
+    assert changes.iloc[0]["q_value"] < 0.01
 
 
 def test_chi_is_the_root_of_summed_squared_z_scores(study):
