@@ -16,6 +16,8 @@ from cisi_helpers import datasets, io, plots, sensing
 from cisi_helpers.book import reports
 from cisi_helpers.book.reports.images import by_image, marker_levels, standing_out
 from cisi_helpers.book.reports.page import Page
+from cisi_helpers.book.reports.tissue import _slips
+from cisi_helpers.spatial.conditions import find_cohort
 from cisi_helpers.spatial.label_check import doubtful_labels
 
 STORED = Path(__file__).parent / "panel_version_1"
@@ -247,3 +249,19 @@ def test_swapped_labels_are_found_and_right_ones_are_seldom_doubted(n):
 def test_a_mistyped_folder_of_images_is_reported_as_missing(cisi, tmp_path, words):
     result = cisi(*words, tmp_path / "imagse", "--out", tmp_path / "out")
     assert "There is no file or folder" in result.output
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ({}, []),
+        ({0: "ill"}, ["Subject 'mouse a' has images under 'ill', 'well', unlike most"]),
+        ({0: "wel", 1: "wel"}, ["The condition 'wel' has only one subject"]),
+        (dict(enumerate(["well", "ill"] * 6)), []),  # a paired study
+    ],
+)
+def test_a_slip_in_the_sample_sheet_is_named_though_the_tissues_are_alike(typed, expected):
+    sheet = pd.DataFrame({"subject": [f"mouse {name}" for name in "aabbccddeeff"]})
+    sheet["condition"] = [typed.get(row, "well" if row < 6 else "ill") for row in sheet.index]
+    cohort = find_cohort(AnnData(obs=sheet.rename(index=str)), None, "condition")
+    assert [slip.split(". ")[0] for slip in _slips(cohort.samples)] == expected

@@ -68,7 +68,9 @@ def test_a_messy_sheet_gives_the_same_result(run, tmp_path):
 @pytest.mark.parametrize(
     ("sheet", "options", "message"),
     [
-        (SHEET.replace("roi_3,", "roi_33,"), [], "no row for the image 'roi_3'"),
+        (SHEET.replace("roi_3,", "roi_33,"), [], "image 'roi_3'. Its rows for 'roi_33' match no"),
+        (SHEET.replace("image,", "notes,"), [], "has no column of images"),
+        ("image,subject,condition\n", [], "It has 0 rows"),
         (SHEET + "roi_3,m1,tumour\n", [], "disagree about the image 'roi_3'"),
         (SHEET.replace("roi_3,m1", "roi_3,"), [], "empty for the image 'roi_3'"),
         ("a,b\n1,2\n", [], "needs the columns"),

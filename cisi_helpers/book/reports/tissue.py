@@ -1,6 +1,6 @@
 """The reports of ``cisi cluster``, ``cisi annotate`` and ``cisi spatial``."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -99,10 +99,11 @@ def _compare(
     order = tests.dropna(subset="change").sort_values(["p_value", "size"])["feature"].unique()
     order = order[: _MOST_TYPES if name == "abundance" else _MOST_CHANGES]
     (what, label), found = _COMPARED[name], tests[tests["q_value"] < 0.05]
-    title = f"{found['feature'].nunique()} of {tests['feature'].nunique():,} differ at q < 0.05"
-    title = f"{what}: {title if tests['q_value'].count() else 'the largest changes, untested'}"
+    n_tested = tests.dropna(subset="q_value")["feature"].nunique()
+    title = f"{found['feature'].nunique()} of {n_tested:,} differ at q < 0.05"
+    title = f"{what}: {title if n_tested else 'the largest changes, untested'}"
     if len(found) and name != "abundance":  # whose findings are told for each condition
-        page.findings.append(f"{title}. The clearest: {order[0]}.")
+        page.findings.append(f"{title}. The clearest is {order[0]!r}.")
     conditions = [tests["reference"].iloc[0], *tests["condition"].unique()]
     groups = {each: values.loc[samples["condition"] == each, order].T for each in conditions}
     notes = {(row.condition, row.feature): f"q = {row.q_value:.2g}" for row in found.itertuples()}
@@ -127,6 +128,20 @@ def _niche_names(composition: pd.DataFrame) -> pd.Series:
     return pd.Series(names)
 
 
+def _slips(samples: pd.DataFrame) -> Iterator[str]:
+    """What a slip in one row of a sample sheet does to the design, whatever the tissue is like."""
+    conditions = samples.groupby("subject")["condition"].agg(list)
+    if (is_twice := conditions.map(len) > 1).mean() < 0.25:
+        for subject, names in conditions[is_twice].items():
+            yield (
+                f"Subject {subject!r} has images under {listing(names)}, unlike most. One may be "
+                "mislabelled. The tests count it in each."
+            )
+    if (sizes := samples["condition"].value_counts()).max() >= 3 and len(sizes) > 2:
+        for name in sizes.index[sizes == 1]:
+            yield f"The condition {name!r} has only one subject. Check its spelling."
+
+
 def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
     from cisi_helpers.spatial.conditions import find_cohort
     from cisi_helpers.spatial.label_check import doubtful_labels
@@ -144,6 +159,7 @@ def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
         f"{row.share_likely:.1%} in {row.likely!r}. The tests below use the given label."
         for row in doubts.itertuples()
     )
+    page.flag(_slips(samples) if cohort.has_subjects else [])
     for condition, tests in abundance.groupby("condition", sort=False):
         sides = f"{condition!r} ({counted(tests['n_condition'].max(), unit)}) against "
         sides += f"{cohort.reference!r} ({tests['n_reference'].max()})"

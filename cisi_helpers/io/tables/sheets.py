@@ -40,21 +40,28 @@ def apply_sample_sheet(cells: "AnnData", path: PathLike) -> list[str]:
                 sheet[role] = columns.labels(table, sources).astype(object)
     if len(sheet) < 2:
         raise InputError(
-            f"{path} needs the columns image, subject and condition, or two of them. "
-            f"It has {listing(table.columns)}."
+            f"{path} needs the columns image, subject and condition, or two of them, filled in. "
+            f"It has {len(table):,} rows under {listing(table.columns)}."
         )
     key, *roles = sheet
     if key not in cells.obs:
-        raise InputError(f"{path} lists each {key}, but the cells have none. Name its column.")
+        lack = "has no column of images, and" if key == "subject" else "lists images, but"
+        raise InputError(
+            f"{path} {lack} the cells have no {key}s. Name their column with `{key}=`."
+        )
     ours = pd.Categorical(cells.obs[key]).remove_unused_categories().rename_categories(str)
     # Names that differ only in spelling can be told apart only by matching them exactly.
     match = _image_key if ours.categories.map(_image_key).is_unique else str
     wanted = ours.categories.map(match)
-    rows = pd.DataFrame(sheet).dropna(subset=key).set_index(key).rename(index=match)
-    rows = rows.apply(clean_labels, unify=True)[rows.index.isin(wanted)]
+    rows = pd.DataFrame(sheet).dropna(subset=key).set_index(key)
+    is_ours = rows.index.map(match).isin(wanted)
+    spare = rows.index[~is_ours].unique()
+    rows = rows.rename(index=match).apply(clean_labels, unify=True)[is_ours]
+    if len(absent := ours.categories[~wanted.isin(rows.index)]):
+        hint = f" Its rows for {listing(spare)} match no {key} of the cells." if len(spare) else ""
+        raise InputError(f"{path} has no row for the {key} {listing(absent)}.{hint}")
     listed = rows.groupby(key).nunique().reindex(wanted)
     for problem, culprits in {
-        "has no row for": listed.isna().any(axis=1),
         f"leaves the {' or '.join(roles)} empty for": (listed == 0).any(axis=1),
         "has rows that disagree about": (listed > 1).any(axis=1),
     }.items():
