@@ -97,7 +97,7 @@ def cluster(
     noun = "cluster" if model.n_clusters_ == 1 else "clusters"
     tell(f"Found {model.n_clusters_} {noun} at K = {model.k_}.")
     if blank := np.count_nonzero(model.labels_ < 0):
-        tell(f"{blank:,} cells have no signal, and are in cluster -1.")
+        tell(f"Cells without any signal are in cluster -1: {blank:,}.")
     tell(f"Wrote {out}. Type names into {sheet}, and give it to `cisi annotate --names`.")
     report("cluster", table, values)
 

@@ -57,7 +57,7 @@ def report_panel(panel: "sensing.Panel", folder: Path) -> None:
     table = accuracy.join(advice[["precision", "recall"]])
     tell(table.rename_axis(None).to_string(float_format="{:.3f}".format))
     scores = {str(name).capitalize(): r for name, r in accuracy.items()}
-    if panel.image_accuracy is not None:
+    if panel.image_accuracy is not None and panel.conjugates is None:  # calibration scores cells
         scores = {f"Cell tables, {name}": r for name, r in accuracy.items()}
         scores |= {f"Images, {name}": r for name, r in panel.image_accuracy.items()}
     for name, r in scores.items():

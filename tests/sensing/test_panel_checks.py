@@ -4,8 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cisi_helpers.datasets import published_barcodes, simulate_imc_cells, training_cells
+from cisi_helpers.datasets import (
+    published_barcodes,
+    simulate_imc_cells,
+    spleen_fields,
+    training_cells,
+)
 from cisi_helpers.errors import InputError
+from cisi_helpers.imaging import quantify
 from cisi_helpers.sensing import (
     FitCheck,
     Slide,
@@ -44,6 +50,27 @@ def test_only_the_swapped_image_is_named(cells, barcodes, check):
     verdicts = check.check(composites * 1000, images).iloc[1:]
     assert verdicts["verdict"].tolist() == ["fits", "swapped channels", "fits", "too few cells"]
     assert verdicts.at["b", "detail"] == "CISI_2 and CISI_5"
+
+
+def test_one_dim_image_does_not_pass_for_swapped_channels(real_data):
+    """Two channels that a bright histone fills are nearly alike, and so nearly exchangeable."""
+    real_data("imc-spleen")
+    channels = {
+        "CD11b": [3], "CD20": [1], "CD3": [2, 6], "CD45": [1, 2], "CD4": [4, 6], "CD68": [4, 5],
+        "CD8a": [3, 6], "CollagenI": [2, 5], "HistoneH3": [1, 5], "VIM": [2, 4], "alphaSMA": [5],
+    }  # fmt: skip
+    shares = {name: pd.Series(1 / len(own), own) for name, own in channels.items()}
+    barcodes = pd.DataFrame(shares).fillna(0).sort_index().rename(index="CISI_{}".format)
+    tables = [
+        quantify(np.stack([*one.image.values()]), one.mask, channel_names=list(one.image)).to_df()
+        for one in spleen_fields(list(channels))
+    ]
+    check = FitCheck(barcodes).fit(pd.concat(tables[:3]))
+    composites = costain(pd.concat(tables[3:], ignore_index=True), barcodes, random_state=3)[1]
+    swapped = composites.rename(columns={"CISI_2": "CISI_4", "CISI_4": "CISI_2"})
+    assert check.account(swapped).finding[:2] == ("swapped channels", "CISI_2 and CISI_4")
+    composites.iloc[: len(tables[3])] /= 30
+    assert check.account(composites).finding.verdict == "fits"
 
 
 @pytest.mark.parametrize("transform", [np.arcsinh, np.log1p, np.sqrt])

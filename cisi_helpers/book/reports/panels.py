@@ -272,18 +272,15 @@ def decode(
     )
     page.findings.append(f"Decoded {n_proteins} proteins from {n_channels} channels in {where}.")
     conjugates, verdicts = decoded.uns.get("conjugates"), decoded.uns["panel_fit"]
-    if conjugates is not None:
-        _conjugates(page, conjugates)
-        page.findings[-1] += (
-            " A dim antibody can lose its conjugate in a bright channel unseen; calibration "
-            "tests each one against a ground truth."
-        )
     told = verdicts["verdict"].astype(str) + (" (" + verdicts["detail"].astype(str) + ")").replace(
         " ()", ""
     )
     faults = told[~verdicts["verdict"].isin([FITS, TOO_FEW, conjugates is not None and CONJUGATE])]
     of_runs = faults[faults.index == ALL_IMAGES].unique()
     page.flag(f"The composites of a whole run do not fit the panel: {fault}." for fault in of_runs)
+    if conjugates is not None:
+        _conjugates(page, conjugates)
+        page.findings[-1] += " A dim antibody's dead conjugate may show only in calibration."
     table, known = _measure_images(panel, composites, decoded)
     known = pd.concat(["the verdict '" + faults[~faults.isin(of_runs)] + "'", known])
     if outcome is not None:

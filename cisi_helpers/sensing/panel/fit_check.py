@@ -262,6 +262,9 @@ class FitCheck(Estimator):
 
         for swap in sorted(self._swaps(values, _RUN_ALARM), key=promise)[-1:]:
             refit = self.plan_.fit(swap.values)
+            # A wrong order with more dead conjugates can mimic odd cells, as of one dim image.
+            if len(self._dead(refit)) > len(self._dead(model)):
+                continue
             evidence.append(swap.evidence(refit, fitted))
             if evidence[-1] > 1:
                 return Finding(SWAPPED, swap.detail, evidence[-1]), refit, swap.order
@@ -279,23 +282,24 @@ class FitCheck(Estimator):
     def _fewest_dead(self, values: np.ndarray, model: SlideModel) -> SlideModel:
         """Failures that leave the same channel look alike, so try each as the only one."""
 
-        def dead(model: SlideModel) -> np.ndarray:
-            return np.argwhere((self.shares_ > 0) & (self._strengths(model) < _DEAD_SHARE))
-
         def merit(model: SlideModel) -> float:
             fit = model.log_density(values[:_CELLS_OF_RUN]).mean()
-            return fit - _COST_OF_DEATH * len(dead(model))
+            return fit - _COST_OF_DEATH * len(self._dead(model))
 
         def left(channel: int, protein: int) -> frozenset[int]:
             return frozenset(np.flatnonzero(self.shares_[:, protein]).tolist()) - {channel}
 
-        remains, models = {left(*conjugate) for conjugate in dead(model)}, [model]
+        remains, models = {left(*conjugate) for conjugate in self._dead(model)}, [model]
         suspects = [pair for pair in np.argwhere(self.shares_) if left(*pair) in remains]
         for channel, protein in suspects if 1 < len(suspects) <= _MOST_SUSPECTS else ():
             mixing = self.plan_.mixing.copy()
             mixing[channel, protein] *= _DEAD_SHARE / 10
             models.append(self.plan_._replace(mixing=mixing).fit(values))
         return max(models, key=merit)
+
+    def _dead(self, model: SlideModel) -> np.ndarray:
+        """The channel and protein of each dead conjugate."""
+        return np.argwhere((self.shares_ > 0) & (self._strengths(model) < _DEAD_SHARE))
 
     def _strengths(self, model: SlideModel) -> np.ndarray:
         """Each conjugate against the strongest of its antibody."""
