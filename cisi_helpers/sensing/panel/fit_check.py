@@ -263,9 +263,8 @@ class FitCheck(Estimator):
         for swap in sorted(self._swaps(values, _RUN_ALARM), key=promise)[-1:]:
             refit = self.plan_.fit(swap.values)
             # A wrong order with more dead conjugates can mimic odd cells, as of one dim image.
-            if len(self._dead(refit)) > len(self._dead(model)):
-                continue
-            evidence.append(swap.evidence(refit, fitted))
+            most = 1 if len(self._dead(refit)) > len(self._dead(model)) else np.inf
+            evidence.append(min(swap.evidence(refit, fitted), most))
             if evidence[-1] > 1:
                 return Finding(SWAPPED, swap.detail, evidence[-1]), refit, swap.order
         squares = _undo_root(values, self.plan_.scales.mean())
