@@ -3,7 +3,7 @@
 **Conditions.** Square fields are cut at random from the healthy spleen BALBc-2 and dealt to the
 subjects of two conditions, so every difference is a false alarm. The test was developed on
 BALBc-1, but its limit on extra variance was set on the cell types of all three healthy spleens,
-with fields of 500 against 200 µm, and its rule for vanished types was revised once after a look at
+with fields of 500 against 200 µm, and its rule for vanished types was revised after a look at
 this table. Each design is repeated 150 times, and the figures are for cell types, niches, contacts
 and odds, in that order. For power, a seventh of the types, niches or pairs keep half or a
 thousandth of their counts in one condition, or its fields come from MRL-4. Release 0.2.0 took a

@@ -17,7 +17,7 @@ from cisi_helpers.spatial.contacts import SAME_SIZE, count_contacts
 from cisi_helpers.spatial.null_model import benjamini_hochberg, t_test_p
 
 _MOST_EXTRA_VARIANCE = 4  # the least that held false alarms under 7.5% in three healthy spleens
-_NEXT_TO_NONE = 0.1  # of what the other group's subjects steadily have
+_NEXT_TO_NONE = 0.1  # of what nine in ten subjects of the other group have
 # Whole words that mark the reference, from the surest to the least sure.
 _REFERENCE_WORDS = (
     "controls?|ctrl|ctl|healthy|normal|wt|wild ?type|balb ?c|hc|nd",
@@ -159,13 +159,15 @@ def _contrast(
     rows = [in_a.index, in_b.index]
     # Half a count of the smaller group, and the same for both, keeps the log of a zero finite.
     half_count = 0.5 / np.minimum(*(totals[group] @ baselines[group] for group in rows))
-    a, b = (_Group(shares[group], baselines[group], totals[group], half_count) for group in rows)
-    change = np.where(a.mean + b.mean > 0, b.log_mean - a.log_mean, np.nan)
-    # Near zero a log swings with every stray cell, which would hide that a type has vanished. So
-    # the tests lift it clear of zero, unless it is so patchy that a group may just have missed it.
-    least_a, least_b = (g.mean * (1 - np.sqrt(np.maximum(g.variance, g.noise))) for g in (a, b))
-    steady = np.maximum(least_a, least_b)  # unknown with one subject on a side
-    offset = np.fmax(half_count, _NEXT_TO_NONE * steady - np.minimum(a.mean, b.mean))
+    means = np.array([shares[group].sum(axis=0) / baselines[group].sum(axis=0) for group in rows])
+    change = np.where(means.sum(axis=0) > 0, np.diff(np.log(means + half_count), axis=0)[0], np.nan)
+    offset = half_count
+    if min(map(len, rows)) > 1:
+        # Near zero a log swings with every stray cell, which would hide that a type has vanished.
+        # So lift it clear of zero, if nearly all subjects of the other group have plenty.
+        values = np.where(baselines > 0, shares / baselines, 0)
+        least = np.maximum(*(np.quantile(values[group], 0.1, 0, method="lower") for group in rows))
+        offset = np.maximum(half_count, _NEXT_TO_NONE * least - means.min(axis=0))
     a, b = (_Group(shares[group], baselines[group], totals[group], offset) for group in rows)
     gap = np.where(np.isnan(change), np.nan, b.log_mean - a.log_mean)
     n_both = in_a.isin(in_b).sum()

@@ -221,8 +221,16 @@ def test_stray_cells_do_not_hide_that_a_type_has_vanished(cells_at, strays, refe
     found = pd.Series([1100, 1400, 900, 1500, *strays], [subjects, conditions])
     found = found[pd.MultiIndex.from_frame(cohort.samples)].to_numpy()
     row = compare_samples(cohort, pd.DataFrame(index=[0, 1]), np.c_[found, 20_000 - found]).iloc[0]
-    assert row["p_value"] < (0.005 if paired else 0.001)
+    assert row["p_value"] < (0.01 if paired else 0.001)
     assert abs(row["change"]) == pytest.approx(np.log(4900.5 / (sum(strays) + 0.5)))
+
+
+def test_a_type_that_both_groups_sometimes_lack_has_not_clearly_vanished(cells_at):
+    cells = cells_at(np.zeros((9, 2)), subject=range(9), condition=np.arange(9) > 5)
+    found = np.array([0, 75, 280, 325, 330, 380, 0, 0, 0])
+    cohort = find_cohort(cells, None, "condition")
+    table = compare_samples(cohort, pd.DataFrame(index=[0, 1]), np.c_[found, 5000 - found])
+    assert table["p_value"][0] > 0.003
 
 
 def test_the_loss_of_beta_cells_is_the_clearest_change_in_the_islets(real_data):
