@@ -10,7 +10,7 @@ from pathlib import Path
 from cisi_helpers.io.atomic import atomic_file
 
 TOPICS = (
-    "solver", "decoding", "barcode_design", "promises",
+    "solver", "decoding", "barcode_design", "promises", "channel_counts",
     "carry_over", "panel_checks", "decoded_images", "image_speed", "preprocessing",
     "imaging", "clustering", "spatial", "false_alarms", "disease_regions", "cell_tables",
     "commands", "chapters",

@@ -14,6 +14,7 @@ from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import select_columns
 from cisi_helpers.parallel import Progress
+from cisi_helpers.sensing.barcodes import direct_pairs, fewest_channels
 from cisi_helpers.sensing.design.search import design_barcodes
 from cisi_helpers.sensing.neural.decoder import LearnedDecoder
 from cisi_helpers.sensing.scores import protein_correlations, protein_scores
@@ -211,6 +212,29 @@ def accuracy_by_channels(
         if progress:
             progress(len(rows), len(counts))
     return pd.DataFrame(rows).T.rename_axis("channels")
+
+
+def estimate_by_channels(
+    cells: pd.DataFrame, barcodes: pd.DataFrame, clean_r: float, mean_r: float
+) -> pd.Series:
+    """Extend the mean r of one panel to between 3/4 and 3/2 of its channels, by a rule of thumb.
+
+    Of what is lost against a channel for each protein, the part that a clean slide loses too grows
+    with the channels saved per shared channel. The rest is noise, and grows with those saved.
+    """
+    (n_channels, n_proteins), n_alone = barcodes.shape, len(direct_pairs(barcodes.to_numpy())[0])
+    if n_channels >= n_proteins:
+        return pd.Series({n_channels: mean_r})
+    fewest = n_alone + fewest_channels(n_proteins - n_alone, (barcodes > 0).sum().max())
+    lowest = min(n_channels, max(fewest, round(0.75 * n_channels)))
+    counts = np.arange(lowest, min(n_proteins, (3 * n_channels + 1) // 2) + 1)
+    direct = pd.DataFrame(np.eye(n_proteins), barcodes.columns, barcodes.columns)
+    best = max(mean_r, protein_correlations(*costain(cells, direct, "shot noise", 0)).mean())
+    to_mixing = min(1 - clean_r, best - mean_r)
+    saved = (n_proteins - counts) / (n_proteins - n_channels)
+    crowding = (n_channels - n_alone) / (counts - n_alone)
+    lost = saved * (to_mixing * crowding + best - mean_r - to_mixing)
+    return pd.Series(best - lost, counts).clip(lower=0)
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,9 @@ def test_the_design_page_holds_the_bench_sheet_and_names_poor_proteins():
         if share
     ]
     accuracy.loc["MPO"] = 0.5
-    [concern] = reports.draw(reports.design, replace(panel, accuracy=accuracy), None).concerns
+    page = reports.draw(reports.design, replace(panel, accuracy=accuracy), None)
+    assert page.figures[-1]["title"].startswith("Estimated accuracy")
+    [concern] = page.concerns
     assert concern.endswith("'MPO'.")
 
 

@@ -21,6 +21,7 @@ from cisi_helpers.sensing import (
     hold_out,
     random_barcodes,
 )
+from cisi_helpers.sensing.evaluation import estimate_by_channels
 
 CELLS = simulate_imc_cells(1600)
 BARCODES = random_barcodes(CELLS.var_names, 8, random_state=0)
@@ -73,6 +74,19 @@ def test_a_protein_of_one_subject_is_named():
 def test_more_channels_decode_better():
     curve = accuracy_by_channels(CELLS, [8, 6], n_steps=100, n_trials=400)
     assert list(curve.index) == [6, 8] and curve.loc[8].mean() > curve.loc[6].mean() > 0.8
+    estimate = estimate_by_channels(CELLS.to_df(), BARCODES, *[curve.loc[8].mean()] * 2)
+    assert list(estimate.index) == list(range(6, 13)) and (np.diff(estimate) > 0).all()
+    assert estimate[8] == pytest.approx(curve.loc[8].mean())
+    assert estimate[6] == pytest.approx(curve.loc[6].mean(), abs=0.02)
+
+
+@pytest.mark.parametrize(("n_channels", "counts"), [(6, [6, 7, 8, 9]), (14, range(10, 17))])
+def test_estimates_are_only_for_panels_that_can_be_made(n_channels, counts):
+    barcodes = random_barcodes(CELLS.var_names, n_channels, random_state=0)
+    estimate = estimate_by_channels(CELLS.to_df(), barcodes, 0.3, 0.2)
+    assert list(estimate.index) == list(counts) and estimate.between(0, 1).all()
+    direct = pd.DataFrame(np.eye(16), CELLS.var_names, CELLS.var_names)
+    assert estimate_by_channels(CELLS.to_df(), direct, 1, 0.9).to_dict() == {16: 0.9}
 
 
 # Training and search are shortened here, so these bounds are a little below the benchmarks'.

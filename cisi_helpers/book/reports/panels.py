@@ -58,6 +58,30 @@ def _bench_sheet(page: Page, panel: "Panel") -> None:
     page.table("Bench sheet", sheet.assign(made="☐", titrated="☐"), advice)
 
 
+def _by_channels(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
+    from cisi_helpers.sensing.evaluation import estimate_by_channels
+
+    kind = "Estimated accuracy" if sweep is None else "Accuracy"
+    figure, ax = plots.subplots(f"{kind} of cell means, by number of channels", height=2.8)
+    if sweep is None:
+        clean, *_, r = panel.accuracy.mean()
+        curve = estimate_by_channels(panel.training, panel.barcodes, clean, r)
+        ax.plot(curve, "o--", color=plots.GREY, mfc="white", label="mean r, estimated")
+        ax.plot(len(panel.barcodes), r, "o", color=plots.BLUE, label="this panel")
+        ax.legend()
+        caption = (
+            "Only this panel was scored. The other points extend its mean r by a rule of thumb, "
+            "which can be a few hundredths off. Single proteins can lose far more."
+        )
+    else:
+        ax.plot(sweep.index, sweep.iloc[:, 2:], color=plots.LIGHT_GREY, lw=0.6)
+        ax.legend(ax.plot(sweep.index, sweep.iloc[:, :2], "o-"), sweep.columns[:2])
+        caption = "Grey lines are proteins. These are quick designs, so a final one does better."
+    ax.set(xlabel="Channels", ylabel="Pearson's r")
+    ax.locator_params("x", integer=True, min_n_ticks=1)
+    page.figure("channels", figure, f"{caption} {_SIMULATED}")
+
+
 def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
     """Barcodes, accuracy by protein and by number of channels, and the bench sheet."""
     page.title, barcodes, r = "Panel design", panel.barcodes, panel.accuracy.iloc[:, -1]
@@ -70,7 +94,7 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
         for unit, size in {"squares": "squares of 8 × 8 pixels", "pixels": "single pixels"}.items():
             scores = _summary(pixels[f"{unit}, conjugate error"])
             page.findings.append(f"Decoding images gives, in {size}, {scores}.")
-    hint = "To see other numbers of channels here, use `compare=`." if sweep is None else ""
+    hint = "To score other numbers of channels, use `compare=`." if sweep is None else ""
     page.findings.append(" ".join([*panel.notes, hint]))
     advice = panel.advice
     if (
@@ -98,13 +122,7 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
     _accuracy(page, "accuracy", panel.accuracy, "Accuracy to expect from cell means", _SIMULATED)
     if pixels is not None:
         _accuracy(page, "image_accuracy", pixels, "Accuracy to expect from images", _SIMULATED)
-    if sweep is not None:
-        figure, ax = plots.subplots("Accuracy by number of channels", height=2.8)
-        ax.plot(sweep.index, sweep.iloc[:, 2:], color=plots.LIGHT_GREY, lw=0.6)
-        ax.legend(ax.plot(sweep.index, sweep.iloc[:, :2], "o-"), sweep.columns[:2])
-        ax.set(xlabel="Channels", ylabel="Pearson's r", xticks=sweep.index)
-        caption = "Grey lines are proteins. These are quick designs, so a final one does better."
-        page.figure("channels", figure, f"{caption} {_SIMULATED}")
+    _by_channels(page, panel, sweep)
     _bench_sheet(page, panel)
 
 
