@@ -52,7 +52,7 @@ def test_only_the_swapped_image_is_named(cells, barcodes, check):
     assert verdicts.at["b", "detail"] == "CISI_2 and CISI_5"
 
 
-def test_one_dim_image_does_not_pass_for_swapped_channels(real_data):
+def test_one_dim_image_neither_swaps_channels_nor_changes_the_conjugates(real_data):
     """Two channels that a bright histone fills are nearly alike, and so nearly exchangeable."""
     real_data("imc-spleen")
     channels = {
@@ -69,8 +69,13 @@ def test_one_dim_image_does_not_pass_for_swapped_channels(real_data):
     composites = costain(pd.concat(tables[3:], ignore_index=True), barcodes, random_state=3)[1]
     swapped = composites.rename(columns={"CISI_2": "CISI_4", "CISI_4": "CISI_2"})
     assert check.account(swapped).finding[:2] == ("swapped channels", "CISI_2 and CISI_4")
-    composites.iloc[: len(tables[3])] /= 30
+    images = np.repeat([0, 1, 2], list(map(len, tables[3:])))
+    composites.loc[images == 0] /= 30
     assert check.account(composites).finding.verdict == "fits"
+    of_the_others = check.account(composites[images > 0]).conjugates
+    pd.testing.assert_frame_equal(
+        check.account(composites, images=images).conjugates, of_the_others
+    )
 
 
 @pytest.mark.parametrize("transform", [np.arcsinh, np.log1p, np.sqrt])

@@ -52,6 +52,7 @@ _LARGEST_LOGARITHM, _MOST_NOISE = 20, 0.3
 # A conjugate is dead, or weak, below these shares of the strongest conjugate of its antibody.
 _DEAD_SHARE, _WEAK_SHARE = 0.28, 0.35
 _WITNESSES = 2
+_FAILED_IMAGE = 0.2  # of the median image's brightness
 _COST_OF_DEATH, _MOST_SUSPECTS = 0.01, 6  # in nats per cell; and conjugates
 
 
@@ -137,15 +138,21 @@ class FitCheck(Estimator):
         self.outline_ = _logs(cells @ mixing.T * rng.lognormal(0, 0.2, (len(cells), len(mixing))))
         return self
 
-    def account(self, composites: pd.DataFrame, linear: bool = False) -> Account:
+    def account(
+        self, composites: pd.DataFrame, linear: bool = False, images: ArrayLike | None = None
+    ) -> Account:
         """Fit the model to the cells x channels of one staining run.
 
         ``linear`` says that the values are known not to be an arcsinh, logarithm or square root.
+        ``images`` has a label for each cell. An image whose staining failed is then left out, as
+        one slide's model could explain it only by faults that the other images do not have.
         """
-        return self._account(check_composites(composites, self.barcodes.index).to_numpy(), linear)
-
-    def _account(self, everything: np.ndarray, linear: bool = False) -> Account:
         self._require_fitted()
+        everything = check_composites(composites, self.barcodes.index).to_numpy()
+        if images is not None:
+            codes = pd.factorize(np.asarray(images), use_na_sentinel=False)[0]
+            levels = pd.Series(everything.sum(axis=1)).groupby(codes).mean()
+            everything = everything[(levels >= _FAILED_IMAGE * levels.median()).to_numpy()[codes]]
         values = self._sample(everything, MOST_CELLS)
         finding, order = self._plain_fault(everything), np.arange(values.shape[1])
         if len(values) < MIN_CELLS:
@@ -197,7 +204,7 @@ class FitCheck(Estimator):
             ``evidence``, which is above 1 for a fault.
         """
         values = check_composites(composites, self.barcodes.index).to_numpy()
-        run = account or self._account(values)
+        run = account or self.account(composites, images=images)
         labels = pd.Series([] if images is None else np.asarray(images))
         members = labels.groupby(labels).indices
         found = {ALL_IMAGES: (len(values), *run.finding)}

@@ -154,7 +154,8 @@ class Panel:
         >>> adapted.decode(slide).obs["unfamiliar"].dtype
         dtype('bool')
         """
-        return self._adapted(self._fit_check.account(self.composites(cells)), raw)
+        account = self._fit_check.account(self.composites(cells), images=cells.obs.get("image"))
+        return self._adapted(account, raw)
 
     def adapt_and_check(
         self, cells: AnnData, raw: bool = False, progress: Progress = None, linear: bool = False
@@ -163,9 +164,10 @@ class Panel:
 
         ``linear`` says that the values are known to be untransformed, as an instrument's are.
         """
-        account = self._fit_check.account(composites := self.composites(cells), linear)
+        composites, images = self.composites(cells), cells.obs.get("image")
+        account = self._fit_check.account(composites, linear, images)
         adapted = self._adapted(account, raw)
-        return adapted, self._fit_check.check(composites, cells.obs.get("image"), progress, account)
+        return adapted, self._fit_check.check(composites, images, progress, account)
 
     def _adapted(self, account: Account, raw: bool) -> Self:
         verdict, detail, _ = account.finding
