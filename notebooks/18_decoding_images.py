@@ -12,7 +12,7 @@ n_fields = 32  # of the 58 breast fields; only these are downloaded
 n_channels = 6
 other_channels = [5, 8]  # further panels, for the curve of accuracy
 n_trials = 3000  # barcode matrices that each search tries
-n_steps = 1200  # training steps; the package's default is 10,000
+n_steps = 1200  # training steps; the package's default is 12,000
 seed = 0
 
 # %% tags=["hide-input"]
@@ -115,7 +115,8 @@ pd.DataFrame(mixed).rename_axis(columns="side in pixels").round(2)
 # are as noisy as measured ones would be. They still lack whatever real conjugates do to each other.
 #
 # The [barcodes](../book/glossary.md#barcode) are designed for pixels. The search lets proteins
-# share channels if they lie in different places or look different.
+# share channels if they lie in different places or look different. It may also split an antibody
+# two to one, because with equal shares the barcodes AB and CD together look just like AC and BD.
 
 
 # %%

@@ -38,8 +38,8 @@ CHANNEL_SWEEP = "accuracy_by_channels.csv"
 _BENCH_ADVICE = """\
 At the bench
 - Make one conjugate for each row of the labelling sheet.
-- Titrate each conjugate by itself, so that an antibody's two conjugates give the same signal, and
-  together give the signal that the antibody gave on the training slides.
+- Titrate each conjugate by itself, so that an antibody's conjugates give signals in the shares on
+  the sheet, and together the signal that the antibody gave on the training slides.
 - Decoding is best when every antibody's positive cells are about equally bright. Divide each
   concentration by its "dilution" to get there. Then calibrate, or stain new training slides.
 - Stain one slide with both this mix and ordinary antibodies, and run `cisi calibrate` on it.

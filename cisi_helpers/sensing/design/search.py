@@ -37,6 +37,8 @@ _MOST_TRIALS, _MOST_WORK = 40_000, 20_000_000  # work is trials x channels x pro
 _HOTTEST, _COLDEST = 0.03, 0.002  # for up to 16 proteins
 # A second isotope or an owned conjugate is worth this much of one protein's variance: 0.02 in r.
 _WORTH = 0.04
+# With equal shares, AB + CD looks like AC + BD. For images, one channel may get a larger portion.
+_LARGER_PORTION, _UNEVEN = 2, 0.7  # and the share of trials that has one
 # A trial is scored on a few cells first, and dropped if it is worse than the margin allows.
 _FIRST_SHARE, _MARGINS = 3 / 16, np.array([0.02, 0])
 
@@ -63,8 +65,8 @@ def design_barcodes(
     """Find barcodes from which :class:`LearnedDecoder` or :class:`ImageDecoder` decodes best.
 
     The search lowers the proteins' errors, with most weight on the worst. All barcodes differ, and
-    no channel is empty. An antibody that shares channels gets several isotopes in equal shares, so
-    that a failed conjugate shows, unless a single isotope decodes clearly better.
+    no channel is empty. An antibody that shares channels gets several isotopes, so that a failed
+    conjugate shows, unless a single isotope decodes clearly better.
 
     Parameters
     ----------
@@ -72,7 +74,8 @@ def design_barcodes(
         Tissue like that to be imaged, stained at the concentrations to be used. Every column of
         cells gets a barcode; :func:`barcodable` drops those that are not antibodies. Images map
         names to (Y, X) arrays. They give barcodes for pixels, in which proteins share channels if
-        they lie in different places or have different shapes.
+        they lie in different places or have different shapes. One isotope of such a barcode may
+        get a double share.
     n_channels : int
         All channels, those of uncompressed markers included. More give a higher accuracy.
     max_per_protein : int
@@ -136,18 +139,20 @@ def design_barcodes(
         return pd.DataFrame(direct, leaks.index, proteins)
 
     with one_blas_thread():
-        search = Search(fit_surrogate(), free, n_shared, importance, leaks.values, stock)
+        search = Search(
+            fit_surrogate(), free, n_shared, max_per_protein, importance, leaks.values, stock
+        )
         starts = []
         for _ in range(_N_CHAINS):
             drawn = random_barcodes(
                 free, n_shared, max_per_protein=max_per_protein, random_state=rng
             ).to_numpy()
-            slots = np.empty((len(proteins), max_per_protein), int)
-            slots[free] = [_padded(np.flatnonzero(code), max_per_protein) for code in drawn.T]
-            slots[alone] = np.arange(n_shared, n_channels)[:, None]
-            starts.append(search.score(slots))
+            portions = np.zeros((len(proteins), n_channels), np.int8)
+            portions[free, :n_shared] = drawn.T > 0
+            portions[alone, np.arange(n_shared, n_channels)] = 1
+            starts.append(search.score(portions))
         best = _cool(search, starts, n_trials, rng, progress)
-    return pd.DataFrame(search.barcodes(best.slots), leaks.index, proteins)
+    return pd.DataFrame(_shares(best.portions), leaks.index, proteins)
 
 
 def _channels(
@@ -161,18 +166,17 @@ def _channels(
     return barcodable(names, keep)[0].columns, seen
 
 
-def _padded(channels: np.ndarray, n_slots: int) -> np.ndarray:
-    """One barcode: its channels in order, with the last repeated to fill the slots."""
-    ordered = sorted(set(channels.tolist()))
-    return np.array(ordered + ordered[-1:] * (n_slots - len(ordered)))
+def _shares(portions: np.ndarray) -> np.ndarray:
+    """Channels x proteins, with columns that sum to 1."""
+    return portions.T / portions.sum(axis=1)
 
 
 class Trial(NamedTuple):
-    """Barcodes as a row of channels per protein (see ``_padded``), and their errors."""
+    """Barcodes as proteins x channels of whole portions, and their errors."""
 
     cost: float  # the logarithm of the error, plus the penalty
     penalty: float
-    slots: np.ndarray
+    portions: np.ndarray
     errors: np.ndarray  # parts of the test cells x proteins
 
 
@@ -183,6 +187,7 @@ class Search:
     model: Surrogate
     free: np.ndarray  # the proteins whose barcodes are sought
     n_shared: int  # the channels that they share
+    most: int  # of those channels in one barcode
     weights: np.ndarray
     crosstalk: np.ndarray  # receiving x sending channels
     stock: np.ndarray  # proteins x metals, of the conjugates that are owned
@@ -191,67 +196,69 @@ class Search:
     # A cold chain tries the same few hundred neighbours again and again.
     known: dict[tuple[bytes, int], np.ndarray] = field(default_factory=dict)
 
-    def penalty(self, slots: np.ndarray) -> float:
+    def penalty(self, portions: np.ndarray) -> float:
         """Count against lone isotopes in shared channels, and for owned conjugates."""
-        shared = np.bincount(slots.ravel()) > slots.shape[1]
-        lone = (slots[:, 0] == slots[:, -1]) & shared[slots[:, 0]]
-        reused = reusing_metals(self.barcodes(slots), self.stock)[1] if self.stock.size else 0
+        used = portions > 0
+        lone = (used.sum(axis=1) == 1) & used[:, used.sum(axis=0) > 1].any(axis=1)
+        reused = reusing_metals(portions.T, self.stock)[1] if self.stock.size else 0
         return self.worth * (self.avoid_lone * lone.sum() - reused)
 
-    def barcodes(self, slots: np.ndarray) -> np.ndarray:
-        """Channels x proteins."""
-        matrix = np.zeros((len(self.crosstalk), len(slots)))
-        matrix[slots.T, np.arange(len(slots))] = 1
-        return matrix / matrix.sum(axis=0)
-
-    def score(self, slots: np.ndarray, current: Trial | None = None, slack: float = 0.0) -> Trial:
+    def score(
+        self, portions: np.ndarray, current: Trial | None = None, slack: float = 0.0
+    ) -> Trial:
         """Score barcodes, or return the current ones as soon as these are well behind."""
         energies, first = self.model.energies, int(_FIRST_SHARE * self.model.cells.shape[1])
         power = self.model.power
         weights, limits = self.weights / energies, np.full(2, np.inf)
-        penalty = self.penalty(slots)
+        penalty = self.penalty(portions)
         if current is not None:
             slack += current.penalty - penalty
             weights = weights * (current.errors.sum(axis=0) / energies) ** (power - 1)
             limits = (current.errors @ weights).cumsum() * (1 + slack + _MARGINS)
-        errors = np.zeros((2, len(slots)))
+        errors = np.zeros((2, len(portions)))
         for part, cells in enumerate(np.s_[:first, first:]):
-            if (key := (slots.tobytes(), part)) not in self.known:
-                mixing = self.crosstalk @ self.barcodes(slots)
+            if (key := (portions.tobytes(), part)) not in self.known:
+                mixing = self.crosstalk @ _shares(portions)
                 self.known[key] = squared_errors(self.model, mixing, cells)
             errors[part] = self.known[key]
             if current is not None and (errors @ weights).sum() > limits[part]:
                 return current
         error = np.log(self.weights @ (errors.sum(axis=0) / energies) ** power) / power
-        return Trial(error + penalty, penalty, slots, errors)
+        return Trial(error + penalty, penalty, portions, errors)
 
-    def _neighbour(self, slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _neighbour(self, portions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Give a protein another barcode. If that is taken, its owner gets the old one."""
-        n_slots = slots.shape[1]
         while True:
             which, other, first, second, kind = rng.random(5)
             protein = self.free[int(which * len(self.free))]
+            wanted, own = np.zeros_like(portions[protein]), np.flatnonzero(portions[protein])
             if kind < 0.25:
-                wanted = slots[self.free[int(other * len(self.free))]]
+                wanted = portions[self.free[int(other * len(self.free))]]
+            elif self.model.patches and kind < 0.45:  # the same channels, in other shares
+                wanted[own] = 1
             else:
-                wanted = np.roll(slots[protein], -int(n_slots * first))
+                # Of one channel for each possible isotope, the last is replaced, or the first too.
+                slots = own.take(np.arange(self.most), mode="clip")
+                slots = np.roll(slots, -int(self.most * first))
                 if kind >= 0.8:
-                    wanted[0] = first * self.n_shared
-                wanted[-1] = second * self.n_shared
-                wanted = _padded(wanted, n_slots)
-            if (wanted == slots[protein]).all():
+                    slots[0] = first * self.n_shared
+                slots[-1] = second * self.n_shared
+                wanted[slots] = 1
+            if self.model.patches and kind >= 0.25 and wanted.sum() > 1 and other < _UNEVEN:
+                wanted[rng.choice(np.flatnonzero(wanted))] = _LARGER_PORTION
+            if (wanted == portions[protein]).all():
                 continue
-            moved = slots.copy()
-            moved[(slots == wanted).all(axis=1)] = slots[protein]
+            moved = portions.copy()
+            moved[((portions > 0) == (wanted > 0)).all(axis=1)] = portions[protein]
             moved[protein] = wanted
-            if np.bincount(moved.ravel(), minlength=len(self.crosstalk)).all():
+            if moved.any(axis=0).all():
                 return moved
 
     def anneal(self, start: Trial, temperatures: np.ndarray, rng: np.random.Generator) -> Trial:
         """Try one change at each temperature: the typical rise in log cost that is accepted."""
         current = start
         for slack in rng.exponential(temperatures):
-            trial = self.score(self._neighbour(current.slots, rng), current, slack)
+            trial = self.score(self._neighbour(current.portions, rng), current, slack)
             if trial.cost < current.cost + slack:
                 current = trial
         return current
@@ -270,7 +277,7 @@ def _cool(
         worth = _WORTH / len(search.free) / error
         # Chains that avoid lone isotopes from the start settle on worse barcodes.
         search = replace(search, worth=worth, avoid_lone=stage >= _N_STAGES // 2)
-        chains = [search.score(chain.slots) for chain in chains]
+        chains = [search.score(chain.portions) for chain in chains]
         jobs = [(search, chain, temperatures, own) for chain, own in zip(chains, rngs, strict=True)]
         chains = in_threads(lambda job: Search.anneal(*job), jobs)
         if progress:

@@ -30,7 +30,7 @@ _VARIATION = Variation(overlap=0.8, jitter=0.55)
 _NOISE = 0.04  # of each channel, as a share of its value
 _FLOOR = 1e-3
 
-_PATCH, _N_CROPS, _PATCH_COMPONENTS, _N_TEST_PATCHES = 2, 4000, 64, 6144
+_PATCH, _N_CROPS, _PATCH_COMPONENTS, _N_TEST_PATCHES = 2, 5000, 64, 8192
 _COUNTING = 0.06  # the share of a patch's counting variance that is left in the mean of a cell
 _PATCH_NOISE, _PATCH_POWER = 0.16, 1.5
 

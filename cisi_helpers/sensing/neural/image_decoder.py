@@ -26,7 +26,7 @@ from cisi_helpers.sensing.validation import (
     check_image,
 )
 
-IMAGE_STEPS = 10_000
+IMAGE_STEPS = 12_000
 _CROPS_PER_STEP = 16
 _TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other

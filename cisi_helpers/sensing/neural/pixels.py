@@ -24,7 +24,7 @@ from cisi_helpers.sensing.validation import (
 CROP, BLOCK = 24, 8  # in pixels: the side of a training crop, and of a square as large as a cell
 MOST_PIXELS = 200_000_000
 VARIATION = Variation(titration=0.22, conjugates=0.17, brightness=0.15, background=0.06)
-_PASTED, _DROPPED, _THINNED = 0.2, 0.03, 0.5  # shares of crops, of their proteins, and of crops
+_PASTED, _DROPPED, _THINNED = 0.6, 0.03, 0.5  # shares of crops, of their proteins, and of crops
 _CONTEXT_SPREAD = 0.7
 
 
@@ -154,6 +154,7 @@ class PixelSimulator:
                 "out, or add images that show them."
             )
         self.unit = value_of_a_count(p for planes in fields for p in planes[: len(proteins)])
+        self.emptiness = np.mean(sample[: len(proteins)] < self.unit / 2)
         self.context_scales = sums[len(proteins) :] / n_pixels
         units = np.append(np.full(len(proteins), self.unit), self.context_scales)
 
@@ -199,8 +200,9 @@ class PixelSimulator:
         rng, n_proteins = self.rng, self.n_proteins
         chosen, rows = self._draw([-1] * n_crops)
         pixels = self.pixels.take(rows, axis=0).astype(np.float32)
-        # A protein that is pasted in or dropped cannot be guessed from the others.
-        pasted = np.flatnonzero(rng.random(n_crops) < _PASTED)
+        # A protein that is pasted in or dropped cannot be guessed from the others. Dense tissue
+        # needs little pasting, as its proteins meet everywhere.
+        pasted = np.flatnonzero(rng.random(n_crops) < _PASTED * self.emptiness**2)
         which = rng.integers(n_proteins, size=len(pasted))
         patches = self.pixels[self._draw(which)[1], which[:, None, None]]
         pixels[pasted, ..., which] += patches * rng.random((len(pasted), 1, 1), np.float32)

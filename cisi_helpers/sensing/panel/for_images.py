@@ -105,8 +105,8 @@ def with_image_decoder(
     ]
     decoder.fit(split.images, progress=stage(progress, 20, 100))
     note = (
-        f"The accuracy of images was scored after a shorter training, on other {split.by} than it "
-        "and the barcodes were made from. Their composites were simulated from the real images."
+        f"The accuracy of images is that of a shorter training, on held-out {split.by}. Their "
+        "composites were simulated from the real images."
     )
     accuracy, notes = pd.concat(scores, axis=1), [*panel.notes, note]
     return replace(panel, image_decoder=decoder, image_accuracy=accuracy, notes=notes)

@@ -225,7 +225,8 @@ def design_panel(
     advice = _advise(scores[slide], titration(sample, barcodes, mixing), sample, decoder, slide)
     advice["leave uncompressed"] = _needs_own_channel(advice, sample)
     notes = [
-        f"Trained on {len(training):,} cells; {n_clipped:,} negative values were set to zero.",
+        f"Trained on {len(training):,} cells"
+        + (f"; {n_clipped:,} negative values were set to zero." if n_clipped else "."),
         f"Accuracy is what to expect on new {rehearsal.by}, from simulated slides that read the "
         "values as mean ion counts per pixel. Measured slides do worse; calibration scores one.",
     ]
