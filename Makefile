@@ -13,7 +13,7 @@ test: $(UV)  ## Run the tests and validate the stored outputs
 	$(RUN) pytest
 
 test-files: $(UV)  ## Run only the tests of files and commands, as for a second PYTHON
-	$(RUN) pytest tests/io tests/cli tests/pipeline tests/released tests/test_manual.py
+	$(RUN) pytest tests/io tests/cli tests/pipeline tests/released tests/test_manual.py -k "not squidpy"
 
 data: $(UV)  ## Download the real data that the book uses
 	$(RUN) cisi data --download

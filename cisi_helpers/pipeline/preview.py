@@ -24,7 +24,8 @@ def preview(work: ImageWork, image: Image, mask: Image, cells: Path) -> Arrays:
         places = found["spatial"][:, ::-1] / (image.voxel_size or 1)
         central = np.abs(places - np.median(places, axis=0)).sum(axis=1).argmin()
         centre[-places.shape[1] :] = places[central]
-        side = int(_CELLS_ACROSS * np.median(found["area"]) ** (1 / places.shape[1]))
+        width = np.median(found["area"]) ** (1 / places.shape[1])
+        side = min(int(_CELLS_ACROSS * width), work.side)  # in no more memory than a tile
     top, left = np.clip(centre[1:] - side // 2, 0, np.maximum(np.array(image.shape[1:]) - side, 0))
     box = (slice(top, top + side), slice(left, left + side)), slice(centre[0], centre[0] + 1)
     step, roles = -(-side // _MOST_PIXELS), ([0], list[int]())

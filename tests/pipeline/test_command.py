@@ -12,7 +12,7 @@ from cisi_helpers.sensing import compress
 
 @pytest.mark.parametrize("suffix", ["h5ad", "csv"])
 def test_the_table_and_the_masks_describe_the_same_cells(suffix, cisi, images, tissue, tmp_path):
-    outcome = cisi("cells", images, "--out", tmp_path / f"cells.{suffix}")
+    outcome = cisi("cells", images, "--out", tmp_path / f"cells.{suffix}", report=True)
     assert outcome.status == 0
     assert "Nuclei: 'DRAQ5'. Membranes: 'CD45'." in outcome.output
     cells = read_cells(tmp_path / f"cells.{suffix}")

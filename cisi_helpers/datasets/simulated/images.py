@@ -255,7 +255,7 @@ def _simulate_field(name: str, shape: tuple[int, int], rng: np.random.Generator)
     nests = _smooth_noise(shape, 25, rng) > 0.4
     in_stroma, in_nests, proteins = zip(*_SOLID_TYPES.values(), strict=True)
     types = [rng.choice(len(proteins), len(radii), p=shares) for shares in (in_nests, in_stroma)]
-    stained = pd.Series(proteins).str.get_dummies(" ").assign(HH3=1)
+    stained = pd.Series([f"{names} HH3".strip() for names in proteins]).str.get_dummies(" ")
     stained = stained.iloc[np.where(nests[*centres.astype(int).T], *types)]
 
     places = dict.fromkeys(_IN_NUCLEI, nuclei) | dict.fromkeys(_IN_CYTOPLASM, ~nuclei)
