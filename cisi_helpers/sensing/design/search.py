@@ -11,7 +11,7 @@ import pandas as pd
 from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import as_list, match_names, require_distinct, select_columns
-from cisi_helpers.parallel import Progress, in_threads, one_blas_thread
+from cisi_helpers.parallel import Progress, in_threads, one_blas_thread, stage
 from cisi_helpers.sensing.barcodes import channel_names, fewest_channels, random_barcodes
 from cisi_helpers.sensing.design.metals import Owned, owned_conjugates, reusing_metals
 from cisi_helpers.sensing.design.surrogate import (
@@ -21,6 +21,7 @@ from cisi_helpers.sensing.design.surrogate import (
     squared_errors,
 )
 from cisi_helpers.sensing.neural.decoder import require_panel_size
+from cisi_helpers.sensing.neural.image_decoder import audition
 from cisi_helpers.sensing.neural.pixels import PixelSimulator
 from cisi_helpers.sensing.validation import (
     Cells,
@@ -39,6 +40,7 @@ _HOTTEST, _COLDEST = 0.03, 0.002  # for up to 16 proteins
 _WORTH = 0.04
 # With equal shares, AB + CD looks like AC + BD. For images, one channel may get a larger portion.
 _LARGER_PORTION, _UNEVEN = 2, 0.7  # and the share of trials that has one
+_TRIALS_PER_STEP, _FEWEST_STEPS = 80, 150  # of the training that chooses among the chains
 # A trial is scored on a few cells first, and dropped if it is worse than the margin allows.
 _FIRST_SHARE, _MARGINS = 3 / 16, np.array([0.02, 0])
 
@@ -151,7 +153,16 @@ def design_barcodes(
             portions[free, :n_shared] = drawn.T > 0
             portions[alone, np.arange(n_shared, n_channels)] = 1
             starts.append(search.score(portions))
-        best = _cool(search, starts, n_trials, rng, progress)
+        ends = _cool(search, starts, n_trials, rng, stage(progress, 0, 70) if images else progress)
+    if images and (n_steps := n_trials // _TRIALS_PER_STEP) >= _FEWEST_STEPS:
+        # The chains end on barcodes that the surrogate finds about equal, and the network may not.
+        seed = int(rng.integers(2**32))
+        for i, end in enumerate(ends):
+            errors = audition(simulator, leaks.values @ _shares(end.portions), n_steps, seed)
+            ends[i] = end._replace(cost=np.log(importance @ errors) + end.penalty)
+    if images and progress:
+        progress(100, 100)
+    best = min(ends, key=lambda end: end.cost)
     return pd.DataFrame(_shares(best.portions), leaks.index, proteins)
 
 
@@ -266,23 +277,23 @@ class Search:
 
 def _cool(
     search: Search, chains: list[Trial], n_trials: int, rng: np.random.Generator, progress: Progress
-) -> Trial:
-    """Anneal several chains side by side, and return the best end."""
+) -> list[Trial]:
+    """Anneal several chains side by side, and return their ends."""
     per_stage = -(-n_trials // (_N_CHAINS * _N_STAGES))
     rngs = rng.spawn(_N_CHAINS)
     schedule = np.geomspace(_HOTTEST, _COLDEST, _N_STAGES * per_stage).reshape(_N_STAGES, -1)
     schedule *= min(1, 16 / len(search.free))  # one barcode of many changes the cost less
-    for stage, temperatures in enumerate(schedule, 1):
+    for done, temperatures in enumerate(schedule, 1):
         error = min(np.exp(chain.cost - chain.penalty) for chain in chains)
         worth = _WORTH / len(search.free) / error
         # Chains that avoid lone isotopes from the start settle on worse barcodes.
-        search = replace(search, worth=worth, avoid_lone=stage >= _N_STAGES // 2)
+        search = replace(search, worth=worth, avoid_lone=done >= _N_STAGES // 2)
         chains = [search.score(chain.portions) for chain in chains]
         jobs = [(search, chain, temperatures, own) for chain, own in zip(chains, rngs, strict=True)]
         chains = in_threads(lambda job: Search.anneal(*job), jobs)
         if progress:
-            progress(stage, _N_STAGES)
-    return min(chains, key=lambda chain: chain.cost)
+            progress(done, _N_STAGES)
+    return chains
 
 
 def _positions(names: Iterable[Hashable], proteins: pd.Index) -> np.ndarray:

@@ -32,7 +32,7 @@ _FLOOR = 1e-3
 
 _PATCH, _N_CROPS, _PATCH_COMPONENTS, _N_TEST_PATCHES = 2, 5000, 64, 8192
 _COUNTING = 0.06  # the share of a patch's counting variance that is left in the mean of a cell
-_PATCH_NOISE, _PATCH_POWER = 0.16, 1.5
+_PATCH_NOISE, _PATCH_POWER = 0.16, 2.0
 
 
 class PatchTerms(NamedTuple):

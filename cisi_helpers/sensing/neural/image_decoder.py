@@ -27,11 +27,43 @@ from cisi_helpers.sensing.validation import (
 )
 
 IMAGE_STEPS = 12_000
-_CROPS_PER_STEP = 16
+_CROPS_PER_STEP, _AUDITION_BATCHES = 16, 30
 _TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other
 _DIMMEST = 0.1  # of the training images' brightness
 _VERSION = 1
+
+
+def _train(
+    simulator: PixelSimulator, mixing: np.ndarray, n_steps: int, progress: Progress = None
+) -> tuple[network.Weights, tuple[np.ndarray, ...]]:
+    """A new network for channels x proteins, and the constants of its loss."""
+    from cisi_helpers.sensing.neural import training
+
+    gains = mixing.sum(axis=0)
+    constants = mixing / gains, simulator.means * gains, simulator.variances * gains**2
+    shapes = network.unet_shapes(len(mixing), len(gains), len(simulator.context_scales))
+    weights = training.train(
+        network.initial_weights(shapes, simulator.rng),
+        training.on_crops,
+        lambda n_steps: simulator.measure(n_steps * _CROPS_PER_STEP, mixing),
+        constants,
+        n_steps,
+        progress,
+    )
+    return weights, constants
+
+
+def audition(simulator: PixelSimulator, mixing: np.ndarray, n_steps: int, seed: int) -> np.ndarray:
+    """Each protein's relative error after a short training. The seed decides the crops."""
+    from cisi_helpers.sensing.neural import unet
+
+    simulator.rng, mixing = np.random.default_rng(seed), mixing.astype(np.float32)
+    (weights, constants), errors = _train(simulator, mixing, n_steps), []
+    for batch in range(_AUDITION_BATCHES):
+        simulator.rng = np.random.default_rng([seed, batch])
+        errors.append(unet.loss(weights, simulator.measure(128, mixing), None, *constants)[1])
+    return np.mean(errors, axis=0)
 
 
 @dataclass(eq=False, repr=False)
@@ -84,20 +116,8 @@ class ImageDecoder(Estimator):
         require_distinct([*barcodes.columns, *context], "the barcodes' proteins and the context")
         rng = np.random.default_rng(self.random_state)
         simulator = PixelSimulator(images, list(barcodes.columns), context, rng)
-        from cisi_helpers.sensing.neural import training
-
-        mixing = barcodes.to_numpy(np.float32)
-        gains = mixing.sum(axis=0)
-        means, variances = simulator.means * gains, simulator.variances * gains**2
-        weights = training.train(
-            network.initial_weights(
-                network.unet_shapes(len(mixing), len(gains), len(context)), rng
-            ),
-            training.on_crops,
-            lambda n_steps: simulator.measure(n_steps * _CROPS_PER_STEP, mixing),
-            (mixing / gains, means, variances),
-            self.n_steps,
-            progress,
+        weights, (_, means, _) = _train(
+            simulator, barcodes.to_numpy(np.float32), self.n_steps, progress
         )
         scales = {"unit": np.array([simulator.unit]), "context": simulator.context_scales}
         scales |= {"means": means, "brightness": np.ones(1)}

@@ -23,7 +23,9 @@ from cisi_helpers.sensing.validation import (
 
 CROP, BLOCK = 24, 8  # in pixels: the side of a training crop, and of a square as large as a cell
 MOST_PIXELS = 200_000_000
-VARIATION = Variation(titration=0.22, conjugates=0.17, brightness=0.15, background=0.06)
+VARIATION = Variation(
+    overlap=0.3, titration=0.22, conjugates=0.17, brightness=0.15, background=0.06
+)
 _PASTED, _DROPPED, _THINNED = 0.6, 0.03, 0.5  # shares of crops, of their proteins, and of crops
 _CONTEXT_SPREAD = 0.7
 
@@ -200,8 +202,9 @@ class PixelSimulator:
         rng, n_proteins = self.rng, self.n_proteins
         chosen, rows = self._draw([-1] * n_crops)
         pixels = self.pixels.take(rows, axis=0).astype(np.float32)
-        # A protein that is pasted in or dropped cannot be guessed from the others. Dense tissue
-        # needs little pasting, as its proteins meet everywhere.
+        # Overlaid and pasted proteins meet in new ways. In dense tissue they meet anyway.
+        overlaid = np.flatnonzero(rng.random(n_crops) < VARIATION.overlap * self.emptiness**4)
+        pixels[overlaid] += pixels[overlaid - 1] * rng.random((len(overlaid), 1, 1, 1), np.float32)
         pasted = np.flatnonzero(rng.random(n_crops) < _PASTED * self.emptiness**2)
         which = rng.integers(n_proteins, size=len(pasted))
         patches = self.pixels[self._draw(which)[1], which[:, None, None]]
@@ -209,6 +212,7 @@ class PixelSimulator:
         spreads = np.full(pixels.shape[-1], _CONTEXT_SPREAD)
         spreads[:n_proteins] = VARIATION.titration
         gains = rng.lognormal(rng.normal(0, VARIATION.brightness, (n_crops, 1)), spreads)
+        # A protein that is sometimes dropped cannot be guessed from the others.
         gains[:, :n_proteins] *= rng.random((n_crops, n_proteins)) > _DROPPED
         factors = gains.astype(np.float32)[:, None, None]
         proteins, context = (

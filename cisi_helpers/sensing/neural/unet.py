@@ -75,6 +75,7 @@ def estimate(
     return shared_out(first, counts * gains, mixing).reshape(*channels.shape[:-1], -1)
 
 
+@jax.jit
 def loss(
     weights: Weights,
     crops: Crops,
