@@ -142,6 +142,6 @@ def measure() -> Iterator[Row]:
                 yield Row(f"{task}, {slide}: {level}", ours, peer)
         check = sensing.FitCheck(barcodes).fit(cells(images, training, barcodes.columns))
         found = check.account(cells(composites, unseen, barcodes.index), linear=True)
-        adapted = decoder.on_slide(found.model, found.units)
+        adapted = found.adapt_images(decoder)
         yield Row(f"{task}, adapted to it: cells", scores(adapted.predict, composites, unseen)[0])
         yield Row(f"{task}: invented", invented(decoder, unseen))

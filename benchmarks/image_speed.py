@@ -36,8 +36,10 @@ def measure() -> Iterator[Row]:
     field, lasso = stain(unseen[0].image, barcodes, "another slide"), best_lasso(images, barcodes)
     yield Row("First `predict`, 512 x 512", f"{seconds(lambda: decoder.predict(field), 1):.2f} s")
     known = cells(images[:12], with_masks(training[:12]), barcodes.columns)
-    found = sensing.FitCheck(barcodes).fit(known).account(sensing.compress(known, barcodes))
-    adapted = decoder.on_slide(found.model, found.units)
+    failed, protein = barcodes.copy(), known.loc[:, (barcodes > 0).sum() > 1].mean().idxmax()
+    failed.loc[failed[protein].idxmax(), protein] = 0
+    found = sensing.FitCheck(barcodes).fit(known).account(sensing.compress(known, failed))
+    adapted = found.adapt_images(decoder)
     for repeats in 1, 4, 8:
         image = {name: np.tile(plane, (repeats, repeats)) for name, plane in field.items()}
         size, jobs = 512 * repeats, (decoder.predict, adapted.predict, lambda i: by_lasso(lasso, i))
@@ -50,5 +52,7 @@ def measure() -> Iterator[Row]:
         tracemalloc.stop()
         what = f"`predict`, {size:,} x {size:,}: million pixels a second"
         yield Row(
-            what, f"{ours:.1f} ({with_slide:.1f} once adapted), in {memory:.0f} MB", f"{peer:.1f}"
+            what,
+            f"{ours:.1f} ({with_slide:.1f} around a dead conjugate), in {memory:.0f} MB",
+            f"{peer:.1f}",
         )

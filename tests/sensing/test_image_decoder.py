@@ -27,6 +27,9 @@ BARCODES = pd.DataFrame(SHARES, list("ABCD"), PROTEINS) / np.sum(SHARES, axis=0)
     {name: field.image[name] for name in [*PROTEINS, "HH3"]} for field in simulate_fields(5)
 )
 COMPOSITES = costain_image(UNSEEN, BARCODES, "shot noise", 0)[1]
+WITHOUT_ONE = BARCODES.copy()
+WITHOUT_ONE.loc["C", "CD68"] = 0
+WITH_DEAD = costain_image(UNSEEN, WITHOUT_ONE, "shot noise", 0)[1]
 
 
 def squares(image, names=PROTEINS):
@@ -49,7 +52,7 @@ def adapt(decoder):
 
     def adapted_to(composites):
         found = check.account(squares(composites, BARCODES.index), linear=True)
-        return decoder.on_slide(found.model, found.units)
+        return found.adapt_images(decoder)
 
     return adapted_to
 
@@ -105,7 +108,7 @@ def test_any_size_gives_finite_proteins_only_where_their_channels_have_ions(
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_tiles_join_without_seams(decoder, adapt, adapted):
-    decoder = adapt(COMPOSITES) if adapted else decoder
+    decoder = adapt(WITH_DEAD) if adapted else decoder
     large = {name: np.tile(plane, (2, 2))[:400, :333] for name, plane in COMPOSITES.items()}
     (margin, step), whole = decoder.tiling(), decoder.predict(large)
     cut = np.s_[37 * step : 37 * step + 200, 41 * step : 41 * step + 150]  # across both seams
@@ -135,17 +138,20 @@ def test_it_adapts_to_another_unit_and_to_swapped_channels(decoder, adapt):
         assert agreement(adapt(slide).predict(slide)).mean() > usual - 0.01
 
 
-def test_it_decodes_around_a_dead_conjugate(decoder, adapt):
-    mixing = BARCODES.copy()
-    mixing.loc["C", "CD68"] = 0
-    slide = costain_image(UNSEEN, mixing, "shot noise", 0)[1]
+def test_adapting_leaves_a_sound_slide_as_accurate_as_it_was(decoder, adapt):
+    slide = costain_image(UNSEEN, BARCODES, Slide(True, 0.2, brightness=0.6), 0)[1]
     before, after = (agreement(d.predict(slide)) for d in (decoder, adapt(slide)))
+    np.testing.assert_allclose(after, before, atol=0.002)
+
+
+def test_it_decodes_around_a_dead_conjugate(decoder, adapt):
+    before, after = (agreement(d.predict(WITH_DEAD)) for d in (decoder, adapt(WITH_DEAD)))
     assert after["CD68"] > 0.9
     assert 1 - after.mean() < (1 - before.mean()) / 2
 
 
 def test_it_is_stored_and_pickled_whole(decoder, adapt):
-    for original in decoder, adapt(COMPOSITES):
+    for original in decoder, adapt(WITH_DEAD):
         expected = original.predict(COMPOSITES)["SMA"]
         copies = ImageDecoder.from_state(*original.to_state()), pickle.loads(pickle.dumps(original))
         for restored in copies:

@@ -1,6 +1,6 @@
 """A decoder of pixels, which learns from ordinary single-protein images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import product
@@ -196,7 +196,7 @@ class ImageDecoder(Estimator):
         channels, context = pixels[None][..., order], pixels[None][..., len(mixing) :]
         mixing, gains = mixing[order], mixing.sum(axis=0)
         brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
-        seen = self._as_planned(channels) if "slide_mixing" in arrays else channels
+        seen = self._as_planned(channels, mixing / gains) if "slide_mixing" in arrays else channels
         # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
         unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
         # Far beyond what staining does, the images are in another unit, and so is the context.
@@ -208,30 +208,36 @@ class ImageDecoder(Estimator):
             proteins[protein] = channels[0, ..., channel] / gains[protein]
         return proteins
 
-    def _as_planned(self, channels: np.ndarray) -> np.ndarray:
-        """What the slide that the network knows would have measured, by the model of this slide."""
+    def _as_planned(self, channels: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """What the planned mixing would have measured, in place of the ``found`` one."""
         slide = SlideModel(*(self.arrays_[f"slide_{name}"] for name in SlideModel._fields))
         squares, ions = blocks(channels, _STRIDE), channels.reshape(-1, channels.shape[-1])
         guess = slide.posterior(squares.reshape(-1, len(slide.mixing))).proteins
         guess = guess * slide.mixing.sum(axis=0) + 1e-4 * slide.scales.mean()
         guess = guess.astype(np.float32).reshape(*squares.shape[1:3], -1)
         guess = guess.repeat(_STRIDE, 0).repeat(_STRIDE, 1).reshape(len(ions), -1)
-        found, planned = (
-            (mixing / mixing.sum(axis=0)).astype(np.float32)
-            for mixing in (slide.mixing, np.asarray(self.barcodes, float))
-        )
+        planned = np.asarray(self.barcodes / self.barcodes.sum(), np.float32)
         guess = network.shared_out(network.shared_out(guess, ions, found), ions, found)
         return (ions + guess @ (planned - found).T).clip(min=0).reshape(channels.shape)
 
-    def on_slide(self, slide: SlideModel, units: np.ndarray) -> Self:
-        """A copy for one slide, which gives the model's proteins times ``units``."""
+    def on_slide(self, slide: SlideModel, units: np.ndarray, faulty: Iterable[str]) -> Self:
+        """A copy for one slide, which gives the model's proteins times ``units``.
+
+        Only the ``faulty`` proteins take the model's shares. The network forgives ordinary errors
+        of a conjugate, and to correct those by an uncertain fit would do more harm than good.
+        """
         from scipy.optimize import linear_sum_assignment
 
-        adapted = self.with_mixing(pd.DataFrame(slide.mixing / units, *self.barcodes_.axes))
-        likeness = np.asarray(self.barcodes, float) @ (slide.mixing / slide.mixing.sum(axis=0)).T
-        order = linear_sum_assignment(likeness, maximize=True)[1]
-        rows = {name: getattr(slide, name)[order] for name in ("mixing", "scales", "background")}
-        parts = {**slide._asdict(), **rows, "units": units, "order": order}
+        planned = np.asarray(self.barcodes / self.barcodes.sum(), float)
+        totals = slide.mixing.sum(axis=0)
+        order = linear_sum_assignment(planned @ (slide.mixing / totals).T, maximize=True)[1]
+        is_faulty = self.barcodes_.columns.isin(faulty)
+        mixing = np.where(is_faulty, slide.mixing, planned[order.argsort()] * totals) / units
+        adapted = self.with_mixing(pd.DataFrame(mixing, *self.barcodes_.axes))
+        parts = {"units": units, "order": order}
+        if is_faulty.any():
+            rows = {key: getattr(slide, key)[order] for key in ("mixing", "scales", "background")}
+            parts |= slide._asdict() | rows
         adapted.arrays_ |= {f"slide_{name}": part for name, part in parts.items()}
         return adapted
 

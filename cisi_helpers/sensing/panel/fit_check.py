@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from cisi_helpers.errors import listing
 from cisi_helpers.parallel import Progress, one_blas_thread
 from cisi_helpers.sensing.neural.decoder import LearnedDecoder
+from cisi_helpers.sensing.neural.image_decoder import ImageDecoder
 from cisi_helpers.sensing.neural.slide_model import MOST_CELLS, SlideModel
 from cisi_helpers.sensing.validation import (
     MIN_CELLS,
@@ -78,6 +79,11 @@ class Account(NamedTuple):
         if self.model is None:
             return decoder
         return decoder.on_slide(self.model, self.units, self.unit_errors)
+
+    def adapt_images(self, decoder: ImageDecoder) -> ImageDecoder:
+        """The same for a decoder of images."""
+        faulty = self.conjugates.query("verdict in ('weak', 'dead')")["protein"]
+        return decoder if self.model is None else decoder.on_slide(self.model, self.units, faulty)
 
 
 class _Reading(NamedTuple):

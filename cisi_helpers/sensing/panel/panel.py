@@ -174,9 +174,8 @@ class Panel:
         if verdict in REFUSALS and not raw:
             problem = REFUSALS[verdict].format(detail)
             raise InputError(f"The channels {listing(self.barcodes.index)} {problem}")
-        decoder, of_images = account.adapt(self.decoder), self.image_decoder
-        if of_images and account.model:
-            of_images = of_images.on_slide(account.model, account.units)
+        decoder = account.adapt(self.decoder)
+        of_images = self.image_decoder and account.adapt_images(self.image_decoder)
         return replace(
             self, decoder=decoder, image_decoder=of_images, conjugates=account.conjugates
         )
