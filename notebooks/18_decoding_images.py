@@ -22,6 +22,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.colors import to_rgb
 from scipy.ndimage import gaussian_filter
+from skimage.filters import gaussian as soften  # for pictures only
 
 from cisi_helpers import datasets, plots, sensing
 from cisi_helpers.book import chapter
@@ -206,7 +207,7 @@ amounts = pd.DataFrame([{name: image[name].sum() for name in shown} for image in
 best = np.log1p(amounts).sum(axis=1).idxmax()
 
 # %% tags=["hide-input"]
-channels = {name: gaussian_filter(composites[best][name], 1) for name in barcodes.index}
+channels = {name: soften(composites[best][name], 1) for name in barcodes.index}
 title = f"{n_channels} composite channels hold {len(proteins)} proteins"
 plots.image_panels(channels, title, pixel_size=1, columns=3)
 plots.footnote(basis)
@@ -222,7 +223,7 @@ def painted(image, colours, like):
     """Proteins in colours, each as bright as the top of its range in the image ``like``."""
     layers = []
     for name, colour in colours.items():
-        plane, true = (gaussian_filter(np.float32(i[name]), 0.8) for i in (image, like))
+        plane, true = (soften(np.float32(i[name]), 0.8) for i in (image, like))
         top = np.quantile(true[true > 0.1 * true.max()], 0.8) if true.any() else 1
         layers.append((plane / top).clip(0, 1)[..., None] * to_rgb(colour))
     return np.sum(layers, axis=0).clip(0, 1)

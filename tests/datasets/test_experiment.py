@@ -7,7 +7,7 @@ import tifffile
 from anndata import AnnData, read_h5ad
 from scipy import sparse
 
-from cisi_helpers.book.sources import chapter_paths, run_chapter
+from cisi_helpers.book.sources import chapter_paths, read_chapter, run_chapter
 from cisi_helpers.datasets import (
     costaining_experiment,
     evaluation_cells,
@@ -83,7 +83,8 @@ def test_chapter_5_paints_measured_composites_on_a_mask(evaluation_file, tmp_pat
         "mask_labels": "ObjectNumber",
     }
     [path] = chapter_paths(["05"])
-    notebook = run_chapter(path, tmp_path, parameters, True)
+    small = dict(read_chapter(path).metadata.cisi.quick)  # a quick run would hide the titles
+    notebook = run_chapter(path, tmp_path, small | parameters)
     outputs = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert "Measured channels follow" in outputs and "on your outlines" in outputs
 
