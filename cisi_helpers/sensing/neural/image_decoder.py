@@ -196,27 +196,33 @@ class ImageDecoder(Estimator):
         channels, context = pixels[None][..., order], pixels[None][..., len(mixing) :]
         mixing, gains = mixing[order], mixing.sum(axis=0)
         brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
-        seen = self._as_planned(channels, mixing / gains) if "slide_mixing" in arrays else channels
+        seen, shares = channels, mixing / gains
+        if "slide_mixing" in arrays:
+            planned = np.asarray(self.barcodes / self.barcodes.sum(), np.float32)
+            seen = self._as_planned(channels, shares, planned)
+            # If the conjugate is sound after all, its ions must not all go to other proteins.
+            shares = (shares + planned) / 2
         # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
         unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
         # Far beyond what staining does, the images are in another unit, and so is the context.
         scales = arrays["context"] * (1 if _DIMMEST < brightness < 1 / _DIMMEST else brightness)
         inputs = seen / unit, channels / unit, context / scales.astype(np.float32)
-        counts = unet.estimate(arrays, *inputs, mixing / gains, arrays["means"])
+        counts = unet.estimate(arrays, *inputs, shares, arrays["means"])
         proteins = np.moveaxis(np.asarray(counts)[0] * (unit / gains), -1, 0)
         for channel, protein in zip(*direct_pairs(mixing), strict=True):
             proteins[protein] = channels[0, ..., channel] / gains[protein]
         return proteins
 
-    def _as_planned(self, channels: np.ndarray, found: np.ndarray) -> np.ndarray:
-        """What the planned mixing would have measured, in place of the ``found`` one."""
+    def _as_planned(
+        self, channels: np.ndarray, found: np.ndarray, planned: np.ndarray
+    ) -> np.ndarray:
+        """What the ``planned`` shares would have measured, in place of the ``found``."""
         slide = SlideModel(*(self.arrays_[f"slide_{name}"] for name in SlideModel._fields))
         squares, ions = blocks(channels, _STRIDE), channels.reshape(-1, channels.shape[-1])
         guess = slide.posterior(squares.reshape(-1, len(slide.mixing))).proteins
         guess = guess * slide.mixing.sum(axis=0) + 1e-4 * slide.scales.mean()
         guess = guess.astype(np.float32).reshape(*squares.shape[1:3], -1)
         guess = guess.repeat(_STRIDE, 0).repeat(_STRIDE, 1).reshape(len(ions), -1)
-        planned = np.asarray(self.barcodes / self.barcodes.sum(), np.float32)
         guess = network.shared_out(network.shared_out(guess, ions, found), ions, found)
         return (ions + guess @ (planned - found).T).clip(min=0).reshape(channels.shape)
 
