@@ -31,6 +31,7 @@ _CROPS_PER_STEP, _AUDITION_BATCHES = 16, 30
 _TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other
 _DIMMEST = 0.1  # of the training images' brightness
+_RARE = 0.25  # of the ions of an average protein
 _VERSION = 1
 
 
@@ -229,15 +230,16 @@ class ImageDecoder(Estimator):
     def on_slide(self, slide: SlideModel, units: np.ndarray, faulty: Iterable[str]) -> Self:
         """A copy for one slide, which gives the model's proteins times ``units``.
 
-        Only the ``faulty`` proteins take the model's shares. The network forgives ordinary errors
-        of a conjugate, and to correct those by an uncertain fit would do more harm than good.
+        Only ``faulty`` proteins take the model's shares, and only if they are not rare. The network
+        forgives ordinary errors, and an uncertain correction would do more harm than good.
         """
         from scipy.optimize import linear_sum_assignment
 
         planned = np.asarray(self.barcodes / self.barcodes.sum(), float)
         totals = slide.mixing.sum(axis=0)
         order = linear_sum_assignment(planned @ (slide.mixing / totals).T, maximize=True)[1]
-        is_faulty = self.barcodes_.columns.isin(faulty)
+        is_common = self.arrays_["means"] > _RARE * self.arrays_["means"].mean()
+        is_faulty = self.barcodes_.columns.isin(faulty) & is_common
         mixing = np.where(is_faulty, slide.mixing, planned[order.argsort()] * totals) / units
         adapted = self.with_mixing(pd.DataFrame(mixing, *self.barcodes_.axes))
         parts = {"units": units, "order": order}
