@@ -2,8 +2,9 @@
 
 Default settings, on the 44 training fields of breast tissue (11.5 million pixels), for 16 proteins
 in 6 channels. Fitting includes compilation. Large images repeat a held-out field. The peer is the
-paper's lasso on smoothed pixels, with our solver; CombPlex needs a GPU, and was not run. Memory is
-what NumPy holds at most, beside the input and the result.
+paper's lasso on smoothed pixels, with our solver, which is faster and far less accurate.
+CombPlex needs a GPU, and was not run. Memory is what NumPy holds at most, beside the input and the
+result.
 """
 
 import time

@@ -12,6 +12,11 @@ SOURCES = {
     "Mean r on held-out tissues": ("decoding", "Clean: mean r"),
     "On another lab": ("decoding", "Another lab: mean r", "Adapted, another lab: mean r"),
     "With designed barcodes": ("barcode_design", "8 channels, clean", "6 channels, clean"),
+    "Decoded images": (
+        "decoded_images",
+        "Breast, 16 from 6, ideal: cells",
+        "Breast, 22 from 5, ideal: cells",
+    ),
     "Sparse coding": ("solver", "8 channels x 21 modules: `sparse_code`"),
     "Segmentation": ("imaging", "F1 on the real tile, right half"),
     "X-shift": ("clustering", "Against the published types: macro F1"),

@@ -62,7 +62,7 @@ def _tell_findings(decoded: "AnnData") -> None:
     if conjugates is not None:
         tell(f"Conjugates after adapting (see conjugates.csv): {_tally(conjugates)}.")
         for row in conjugates.query("verdict in ('dead', 'weak')")[:_MOST_WARNINGS].itertuples():
-            tell(f"  {row.protein} in {row.channel} is {row.verdict} in {row.run}; decoded around.")
+            tell(f"  {row.protein} in {row.channel} is {row.verdict} in {row.run}.")
     if "unfamiliar" in decoded.obs:
         tell(f"{decoded.obs['unfamiliar'].mean():.1%} of the cells are marked 'unfamiliar'.")
     if passed := list(decoded.var_names[~decoded.var["decoded"]]):
