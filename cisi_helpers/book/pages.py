@@ -30,6 +30,7 @@ _RELEASE = f"cisi_helpers-{_INSTALLED.version}"
 WHEEL = f"{_RELEASE}-py3-none-any.whl"
 
 _LINK_TO_PAGE = re.compile(r"\[([^\[\]]+)\]\((?!https?:)([^)#]+\.(?:ipynb|md))[^)]*\)")
+_PICTURE = re.compile(r"(?<=\]\()\.\./(book/_static/\w+\.png)")
 _GLOSSARY_LINK = re.compile(r"\[([^\[\]]+)\]\((?:\.\./)*(?:book/)?glossary\.md#([^)]+)\)")
 _TERM_ROLE = re.compile(r"\{term\}`(?:[^`<]*<)?([^`>]+)>?`")
 _GLOSSARY_ENTRY = re.compile(r"(?<=\n\n)((?:\S.*\n)+)(?:  .*\n)+")
@@ -212,9 +213,15 @@ def write_wheel(path: Path) -> None:
 
 def _standalone(notebook: NotebookNode, chapters: Chapters, repository: str | None) -> NotebookNode:
     """A chapter that installs the package, and links to no page but the other ``chapters``."""
+
+    def embedded(picture: re.Match[str]) -> str:
+        return (
+            "data:image/png;base64," + base64.b64encode((ROOT / picture[1]).read_bytes()).decode()
+        )
+
     copy = nbformat.from_dict(notebook)
     for cell in prose(copy):
-        cell.source = _linking_only_to(chapters, cell.source)
+        cell.source = _PICTURE.sub(embedded, _linking_only_to(chapters, cell.source))
     install = from_template("install.md", repository=repository, wheel=WHEEL)
     copy.cells[1:1] = jupytext.reads(install, "md").cells
     return copy

@@ -80,7 +80,8 @@ def test_each_chapter_has_its_number_figures_solutions_and_ways_to_run(pages, st
     for name, notebook in stored.items():
         page, cells = html.unescape(pages[f"notebooks/{name}.html"]), notebook.cells
         assert f"<h1>{int(name[:2])}. {title_of(notebook)}" in page
-        assert len(re.findall(r'<img [^>]*src="../_images/', page)) == len([*records(cells, "alt")])
+        n_pictures = len([*records(cells, "alt")]) + sum("![" in cell.source for cell in cells)
+        assert len(re.findall(r'<img [^>]*src="../_images/', page)) == n_pictures
         assert page.count("Show the solution") == sum(has_tag(cell, "solution") for cell in cells)
         assert '"../book/running.html"><span class="std std-doc">How to run' in page
         assert 'href="https://github.com/lab/course"' in page
