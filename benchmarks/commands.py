@@ -2,7 +2,7 @@
 
 Wall-clock time and peak memory of each command with its default settings, start-up included, once
 its routines have been compiled. The cells are simulated, have 16 markers, and are read from and
-written to h5ad. Ours include a report and, for `cisi decode`, adapting. The last release had neither.
+written to h5ad. Ours include a report, and `cisi decode` adapts; 0.2.0 did neither.
 `cisi cells` stands with the image steps above. The images are simulated fields of 512 x 512
 pixels, with 14 proteins for 6 channels. Their panel is designed with `--effort 0.1`, which shows
 how the cost grows with the images, as the length of training does not depend on them.

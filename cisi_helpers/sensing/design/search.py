@@ -249,8 +249,8 @@ class Search:
                 wanted[own] = 1
             else:
                 # Of one channel for each possible isotope, the last is replaced, or the first too.
-                slots = own.take(np.arange(self.most), mode="clip")
-                slots = np.roll(slots, -int(self.most * first))
+                turned = [(slot + int(self.most * first)) % self.most for slot in range(self.most)]
+                slots = own.take(turned, mode="clip")
                 if kind >= 0.8:
                     slots[0] = first * self.n_shared
                 slots[-1] = second * self.n_shared
