@@ -8,6 +8,7 @@ import pytest
 
 from cisi_helpers.io import read_cells, read_table
 from cisi_helpers.io.atomic import result_folder
+from cisi_helpers.parallel import n_threads
 from cisi_helpers.spatial import interactions
 
 SHEET = "image,subject,condition\n" + "".join(
@@ -172,10 +173,12 @@ def test_the_name_of_a_file_does_not_become_a_folder(cisi, cells, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_the_manuals_way_into_scanpy_and_squidpy(cisi, cells, tmp_path, monkeypatch):
     pytest.importorskip("squidpy")
+    threads = n_threads()
     monkeypatch.chdir(tmp_path)
     cisi("spatial", cells, "--niches", 5, "--out", "architecture")
     page = (Path(__file__).parents[2] / "book/reference/other-tools.md").read_text("utf-8")
     exec(page.split("```python\n")[1].split("```")[0], namespace := {})
+    assert n_threads() == threads
     types = namespace["cells"].obs["cell_type"].cat.categories
     counted = pd.DataFrame(
         namespace["cells"].uns["cell_type_nhood_enrichment"]["count"], types, types

@@ -61,7 +61,7 @@ def test_simulated_fields_repeat_and_put_proteins_in_their_places():
     np.testing.assert_array_equal(field.image["COLI"], again.image["COLI"])
     in_nuclei = field.image["HH3"] > 8
     shares = {name: plane[in_nuclei].sum() / plane.sum() for name, plane in field.image.items()}
-    assert shares["Ki67"] > 0.5 > 0.3 > max(shares["CD3"], shares["COLI"])
+    assert shares["Ki67"] > 1.5 * max(in_nuclei.mean(), shares["CD3"], shares["COLI"])
     labels = field.mask.ravel()
     means = {
         n: np.bincount(labels, p.ravel()) / np.bincount(labels).clip(1)
