@@ -33,6 +33,7 @@ _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
     "font.size": 10,
     "axes.titlesize": 10,
+    "axes.titley": 1.0,  # or searching for each title's place doubles the time of a grid
     "figure.titlesize": 12,
     "figure.titleweight": "bold",
     "axes.spines.top": False,
@@ -182,7 +183,8 @@ def fit_labels(figure: Figure) -> None:
     Names of categories are fitted to their room, and the figure grows for long ones. Logarithmic
     axes get plain numbers, because the style turns TeX off.
     """
-    axes = [axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)]
+    charts = [ax for ax in figure.axes if ax.axison]
+    axes = [axis for ax in charts for axis in (ax.xaxis, ax.yaxis)]
     # Panels may share an axis, so read all names before setting any.
     names = {
         axis: formatter.format_ticks(axis.get_ticklocs())
@@ -198,7 +200,7 @@ def fit_labels(figure: Figure) -> None:
             low, high = sorted(axis.get_view_interval())
             if axis.get_scale() == "log" and high < 200 * low:  # too few powers of ten to read
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    turned = [text for ax in figure.axes for text in ax.get_xticklabels() if text.get_rotation()]
+    turned = [text for ax in charts for text in ax.get_xticklabels() if text.get_rotation()]
     inches = max((len(text.get_text()) for text in turned), default=0) * 9 * _POINTS_PER_LETTER / 72
     figure.set_figheight(figure.get_figheight() + max(0, inches - 1))
     for legend in filter(None, (ax.get_legend() for ax in figure.axes)):

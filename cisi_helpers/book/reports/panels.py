@@ -45,11 +45,8 @@ def _accuracy(page: Page, name: str, accuracy: pd.DataFrame, title: str, caption
 
 def _bench_sheet(page: Page, panel: "Panel") -> None:
     sheet = panel.labelling_sheet()
-    unsaid = [
-        "relative brightness",
-        "dilution",
-        "r after dilution",
-    ]  # 'titration' has them in words
+    # The column 'titration' has these in words.
+    unsaid = ["relative brightness", "dilution", "r after dilution"]
     sheet = sheet.loc[:, (sheet != "").any() & ~sheet.columns.isin(unsaid)]
     advice = (
         "Make one conjugate for each row. Titrate an antibody's conjugates to give their shares of "
@@ -250,7 +247,7 @@ def _proteins(
 
 def calibrate(page: Page, panel: "Panel", cells: AnnData, seed: int) -> None:
     """Conjugates, accuracy before and after, a verdict on each image, and the new bench sheet."""
-    from cisi_helpers.sensing.panel.making import _MOST_CELLS
+    from cisi_helpers.sensing.panel.making import MOST_CELLS
 
     page.title, (before, after) = "Calibration", (r for _, r in panel.accuracy.items())
     assert panel.conjugates is not None
@@ -262,7 +259,7 @@ def calibrate(page: Page, panel: "Panel", cells: AnnData, seed: int) -> None:
     _flag_poor(page, after)
 
     # With the same seed, these are the cells and the split of the calibration.
-    decoded = panel.decode(sensing.subsample(cells, _MOST_CELLS, seed))
+    decoded = panel.decode(sensing.subsample(cells, MOST_CELLS, seed))
     table, faults = _measure_images(panel, cells, decoded)
     odd = images.flag_images(page, table, faults)
     _accuracy(page, "accuracy", panel.accuracy, "Accuracy before and after", "On held-out cells.")

@@ -44,7 +44,7 @@ from cisi_helpers.sensing.validation import (
     with_effort,
 )
 
-_MOST_CELLS, _STORED_CELLS, _SMAF_CELLS = 200_000, 20_000, 10_000
+MOST_CELLS, _STORED_CELLS, _SMAF_CELLS = 200_000, 20_000, 10_000
 _SCORED_CELLS = 8000
 # The slides of the promise, and their staining runs. Each run draws other conjugate errors.
 _RUNS = {"clean": 1, "shot noise": 1, "conjugate error": 32}
@@ -179,7 +179,7 @@ def design_panel(
     uncompressed = as_list(uncompressed)
     if given is not None and (uncompressed or weights):
         raise InputError("Finished barcodes leave no choice of uncompressed markers or weights.")
-    cells = subsample(cells, _MOST_CELLS, random_state)
+    cells = subsample(cells, MOST_CELLS, random_state)
     left_out: list[str] = []
     if given is None:
         cells, left_out = barcodable(cells, [*as_list(keep), *uncompressed, *(weights or ())])
@@ -389,7 +389,7 @@ def calibrate_panel(
         A factor on the length of training.
     """
     n_steps = with_effort(DEFAULT_STEPS, effort)
-    split = split_cells(costained, max_cells=_MOST_CELLS, random_state=random_state)
+    split = split_cells(costained, max_cells=MOST_CELLS, random_state=random_state)
     truth = _ground_truth(panel, split.training)
     fitted = fit_mixing(truth, panel.composites(split.training), panel.barcodes)
     unseen_truth = _ground_truth(panel, split.held_out).clip(lower=0)
