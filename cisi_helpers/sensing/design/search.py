@@ -40,7 +40,8 @@ _HOTTEST, _COLDEST = 0.03, 0.002  # for up to 16 proteins
 _WORTH = 0.04
 # With equal shares, AB + CD looks like AC + BD. For images, one channel may get a larger portion.
 _LARGER_PORTION, _UNEVEN = 2, 0.7  # and the share of trials that has one
-_TRIALS_PER_STEP, _FEWEST_STEPS = 80, 150  # of the training that chooses among the chains
+# For images the surrogate is rough, so there are more chains, and a short training chooses.
+_N_AUDITIONED, _TRIALS_PER_STEP, _FEWEST_STEPS = 8, 125, 150
 # A trial is scored on a few cells first, and dropped if it is worse than the margin allows.
 _FIRST_SHARE, _MARGINS = 3 / 16, np.array([0.02, 0])
 
@@ -140,12 +141,14 @@ def design_barcodes(
         direct = np.eye(n_channels)[np.concatenate([free, alone])]
         return pd.DataFrame(direct, leaks.index, proteins)
 
+    n_steps = n_trials // _TRIALS_PER_STEP
+    auditioned = bool(images) and n_steps >= _FEWEST_STEPS
     with one_blas_thread():
         search = Search(
             fit_surrogate(), free, n_shared, max_per_protein, importance, leaks.values, stock
         )
         starts = []
-        for _ in range(_N_CHAINS):
+        for _ in range(_N_AUDITIONED if auditioned else _N_CHAINS):
             drawn = random_barcodes(
                 free, n_shared, max_per_protein=max_per_protein, random_state=rng
             ).to_numpy()
@@ -154,8 +157,7 @@ def design_barcodes(
             portions[alone, np.arange(n_shared, n_channels)] = 1
             starts.append(search.score(portions))
         ends = _cool(search, starts, n_trials, rng, stage(progress, 0, 70) if images else progress)
-    if images and (n_steps := n_trials // _TRIALS_PER_STEP) >= _FEWEST_STEPS:
-        # The chains end on barcodes that the surrogate finds about equal, and the network may not.
+    if auditioned:
         seed = int(rng.integers(2**32))
         for i, end in enumerate(ends):
             errors = audition(simulator, leaks.values @ _shares(end.portions), n_steps, seed)
@@ -279,8 +281,8 @@ def _cool(
     search: Search, chains: list[Trial], n_trials: int, rng: np.random.Generator, progress: Progress
 ) -> list[Trial]:
     """Anneal several chains side by side, and return their ends."""
-    per_stage = -(-n_trials // (_N_CHAINS * _N_STAGES))
-    rngs = rng.spawn(_N_CHAINS)
+    per_stage = -(-n_trials // (len(chains) * _N_STAGES))
+    rngs = rng.spawn(len(chains))
     schedule = np.geomspace(_HOTTEST, _COLDEST, _N_STAGES * per_stage).reshape(_N_STAGES, -1)
     schedule *= min(1, 16 / len(search.free))  # one barcode of many changes the cost less
     for done, temperatures in enumerate(schedule, 1):
