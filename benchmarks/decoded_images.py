@@ -4,9 +4,10 @@ Real single-protein images are mixed ion by ion, so the composites are simulated
 ions with the truth. Bright antibodies are first diluted to five ions in a pixel that has any. The
 breast fields are MIBI, with every fourth patient held out (14 of 58 fields). The spleen is IMC,
 with 2 of 6 fields held out, probably of one specimen. Barcodes and decoders have default settings,
-which were chosen on the training fields. The held-out fields were scored three times on the way,
+which were chosen on the training fields. The held-out fields were scored four times on the way,
 and the mean r of a task moved by up to 0.04 from one set of barcodes to the next, since a few
-bright cells decide r for a rare protein. The rule for adapting was revised after seeing its rows.
+bright cells decide r for a rare protein. Earlier scores prompted changes to the search and to
+the model of the slide, which were then chosen on the training fields.
 
 "Another slide" has conjugates with a log-normal SD of 0.2, counts 60% of the ions, and adds 0.03
 stray ions to each pixel. The decoder is not told, and is not adapted unless the row says so. Cells
@@ -146,4 +147,8 @@ def measure() -> Iterator[Row]:
         found = check.account(cells(composites, unseen, barcodes.index), linear=True)
         adapted = found.adapt_images(decoder)
         yield Row(f"{task}, adapted to it: cells", scores(adapted.predict, composites, unseen)[0])
+        dead = found.conjugates.query("verdict == 'dead'")
+        yield Row(
+            f"{task}: sound conjugates called dead", f"{len(dead)} of {len(found.conjugates)}"
+        )
         yield Row(f"{task}: invented", invented(decoder, unseen))

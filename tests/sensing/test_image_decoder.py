@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from cisi_helpers.datasets import simulate_fields, spleen_fields
+from cisi_helpers.datasets import breast_fields, simulate_fields, spleen_fields
 from cisi_helpers.errors import InputError
 from cisi_helpers.sensing import (
     FitCheck,
@@ -18,6 +18,7 @@ from cisi_helpers.sensing import (
     score_images,
 )
 from cisi_helpers.sensing.neural import pixels
+from cisi_helpers.sensing.neural.image_decoder import audition
 from cisi_helpers.sensing.scores import pearson
 
 PROTEINS = ["CD3", "CD68", "PanKRT", "SMA", "CD31", "Ki67"]
@@ -134,7 +135,8 @@ def test_channels_are_matched_by_name(decoder):
 def test_it_adapts_to_another_unit_and_to_swapped_channels(decoder, adapt):
     usual = agreement(decoder.predict(COMPOSITES)).mean()
     slides = [{name: gain * plane for name, plane in COMPOSITES.items()} for gain in (0.01, 100)]
-    for slide in [*slides, COMPOSITES | {"A": COMPOSITES["C"], "C": COMPOSITES["A"]}]:
+    slides += [COMPOSITES | {"A": COMPOSITES[other], other: COMPOSITES["A"]} for other in "BCD"]
+    for slide in slides:
         assert agreement(adapt(slide).predict(slide)).mean() > usual - 0.01
 
 
@@ -148,6 +150,35 @@ def test_it_decodes_around_a_dead_conjugate(decoder, adapt):
     before, after = (agreement(d.predict(WITH_DEAD)) for d in (decoder, adapt(WITH_DEAD)))
     assert after["CD68"] > 0.9
     assert 1 - after.mean() < (1 - before.mean()) / 2
+
+
+def test_adapting_keeps_the_shares_that_calibration_found(decoder):
+    real = BARCODES.assign(CD3=[0.65, 0.35, 0, 0])
+    check = FitCheck(BARCODES, real).fit(pd.concat(map(squares, TRAINING)))
+    slide = squares(costain_image(UNSEEN, real, "shot noise", 0)[1], BARCODES.index)
+    mixing = check.account(slide, linear=True).adapt_images(decoder.with_mixing(real)).barcodes_
+    np.testing.assert_allclose(mixing / mixing.sum(), real)
+
+
+def test_a_nearly_empty_channel_in_sparse_tissue_is_not_taken_for_dead_conjugates(real_data):
+    real_data("dcis")
+    pairs = {"CD3": "BC", "CD8": "AC", "CD4": "BD", "CD68": "DE", "PanKRT": "EF", "SMA": "DF"}
+    barcodes = pd.DataFrame({p: dict.fromkeys(pair, 0.5) for p, pair in pairs.items()}).fillna(0)
+    images = [field.image for field in breast_fields(list(pairs))]
+    training = pd.concat(squares(image, list(pairs)) for image in images[::2])
+    check, rng = (
+        FitCheck(barcodes).fit(training.sample(20_000, random_state=0)),
+        np.random.default_rng(0),
+    )
+
+    def dead(mixing):
+        stained = (costain_image(image, mixing, "shot noise", 0)[1] for image in images[1::4])
+        cells = pd.concat(squares(image, barcodes.index) for image in stained)
+        cells += rng.poisson(64 * 0.03, cells.shape) / 64  # stray ions
+        return list(check.account(cells, True).conjugates.query("verdict == 'dead'")["protein"])
+
+    assert dead(barcodes) == []
+    assert dead(barcodes.assign(CD8=barcodes["CD8"] * (barcodes.index != "C"))) == ["CD8"]
 
 
 def test_it_is_stored_and_pickled_whole(decoder, adapt):
@@ -221,6 +252,14 @@ def test_barcodes_for_pixels_part_proteins_that_lie_together():
     assert list(barcodes) == list("abcd")
     for pair in "ab", "cd":
         assert np.linalg.cond(barcodes[list(pair)]) < 2.7
+
+
+def test_a_short_training_tells_good_barcodes_from_bad():
+    simulator = pixels.PixelSimulator(TRAINING, PROTEINS, ["HH3"], np.random.default_rng(0))
+    drowned = BARCODES.assign(CD3=BARCODES["CD68"], Ki67=BARCODES["PanKRT"])
+    drowned.loc["D", "SMA"] = 1
+    good, bad = (audition(simulator, each.to_numpy(), 100, 0) for each in (BARCODES, drowned))
+    assert good[PROTEINS.index("CD3")] < 0.5 * bad[PROTEINS.index("CD3")]
 
 
 @pytest.mark.parametrize("as_cells", [False, True])

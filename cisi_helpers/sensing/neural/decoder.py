@@ -354,7 +354,7 @@ class _AdaptedModel(_Model):
     def decode(self, channels: np.ndarray, coverage: float | None) -> tuple[list[np.ndarray], Any]:
         """Cells x proteins, followed by any bounds; and which cells are unfamiliar."""
         arrays = self.arrays
-        slide = SlideModel(*(arrays[f"slide_{name}"] for name in SlideModel._fields))
+        slide = SlideModel.among(arrays)
         found = slide.posterior(channels * slide.scales, spread=coverage is not None)
         unit = (arrays["slide_units"] / self.protein_scales).astype(np.float32)
         signal = np.maximum(channels - slide.background.astype(np.float32), 0) * (channels > 0)

@@ -27,11 +27,10 @@ from cisi_helpers.sensing.validation import (
 )
 
 IMAGE_STEPS = 12_000
-_CROPS_PER_STEP, _AUDITION_BATCHES = 16, 30
+_CROPS_PER_STEP, _AUDITION_BATCHES = 16, 20
 _TILE, _MARGIN, _STRIDE = 256, 16, 4  # the network sees no further than the margin
 _SAME_SCALE = 1.25  # pixel sizes within this factor of each other
 _DIMMEST = 0.1  # of the training images' brightness
-_RARE = 0.25  # of the ions of an average protein
 _VERSION = 1
 
 
@@ -167,6 +166,7 @@ class ImageDecoder(Estimator):
         if np.isfinite(sample).all(axis=None):  # or else a tile will say so
             check_composites(sample, self.barcodes_.index)
         proteins = np.empty((self.barcodes_.shape[1], height, width), np.float32)
+        model = _Model(self.arrays_, self.barcodes_, self.barcodes)
 
         def decode(corner: tuple[int, int]) -> None:
             around = [slice(max(0, at - _MARGIN), at + _TILE + _MARGIN) for at in corner]
@@ -181,65 +181,26 @@ class ImageDecoder(Estimator):
                 (before := max(0, _MARGIN - at), _TILE + 2 * _MARGIN - before - size)
                 for at, size in zip(corner, pixels.shape, strict=False)
             ]
-            decoded = self._decode(np.pad(pixels.clip(min=0), [*pads, (0, 0)], "symmetric"))
+            decoded = model.decode(np.pad(pixels.clip(min=0), [*pads, (0, 0)], "symmetric"))
             target = proteins[:, corner[0] : corner[0] + _TILE, corner[1] : corner[1] + _TILE]
             target[:] = decoded[:, _MARGIN:, _MARGIN:][:, : target.shape[1], : target.shape[2]]
 
         in_threads(decode, list(product(range(0, height, _TILE), range(0, width, _TILE))), progress)
         return dict(zip(self.barcodes_.columns, proteins, strict=True))
 
-    def _decode(self, pixels: np.ndarray) -> np.ndarray:
-        """Y x X x (channels, context) to proteins x Y x X."""
-        from cisi_helpers.sensing.neural import unet
-
-        arrays, mixing = self.arrays_, self.barcodes_.to_numpy(np.float32)
-        order = arrays.get("slide_order", np.arange(len(mixing)))  # undoes a swap of channels
-        channels, context = pixels[None][..., order], pixels[None][..., len(mixing) :]
-        mixing, gains = mixing[order], mixing.sum(axis=0)
-        brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
-        seen, shares = channels, mixing / gains
-        if "slide_mixing" in arrays:
-            planned = np.asarray(self.barcodes / self.barcodes.sum(), np.float32)
-            seen = self._as_planned(channels, shares, planned)
-            # If the conjugate is sound after all, its ions must not all go to other proteins.
-            shares = (shares + planned) / 2
-        # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
-        unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
-        # Far beyond what staining does, the images are in another unit, and so is the context.
-        scales = arrays["context"] * (1 if _DIMMEST < brightness < 1 / _DIMMEST else brightness)
-        inputs = seen / unit, channels / unit, context / scales.astype(np.float32)
-        counts = unet.estimate(arrays, *inputs, shares, arrays["means"])
-        proteins = np.moveaxis(np.asarray(counts)[0] * (unit / gains), -1, 0)
-        for channel, protein in zip(*direct_pairs(mixing), strict=True):
-            proteins[protein] = channels[0, ..., channel] / gains[protein]
-        return proteins
-
-    def _as_planned(
-        self, channels: np.ndarray, found: np.ndarray, planned: np.ndarray
-    ) -> np.ndarray:
-        """What the ``planned`` shares would have measured, in place of the ``found``."""
-        slide = SlideModel(*(self.arrays_[f"slide_{name}"] for name in SlideModel._fields))
-        squares, ions = blocks(channels, _STRIDE), channels.reshape(-1, channels.shape[-1])
-        guess = slide.posterior(squares.reshape(-1, len(slide.mixing))).proteins
-        guess = guess * slide.mixing.sum(axis=0) + 1e-4 * slide.scales.mean()
-        guess = guess.astype(np.float32).reshape(*squares.shape[1:3], -1)
-        guess = guess.repeat(_STRIDE, 0).repeat(_STRIDE, 1).reshape(len(ions), -1)
-        guess = network.shared_out(network.shared_out(guess, ions, found), ions, found)
-        return (ions + guess @ (planned - found).T).clip(min=0).reshape(channels.shape)
-
-    def on_slide(self, slide: SlideModel, units: np.ndarray, faulty: Iterable[str]) -> Self:
+    def on_slide(
+        self, slide: SlideModel, units: np.ndarray, expected: np.ndarray, faulty: Iterable[str]
+    ) -> Self:
         """A copy for one slide, which gives the model's proteins times ``units``.
 
-        Only ``faulty`` proteins take the model's shares, and only if they are not rare. The network
-        forgives ordinary errors, and an uncertain correction would do more harm than good.
+        Only ``faulty`` proteins take the model's shares; the others keep those of the ``expected``
+        mixing. The network forgives ordinary errors, and an uncertain correction would do harm.
         """
         from scipy.optimize import linear_sum_assignment
 
-        planned = np.asarray(self.barcodes / self.barcodes.sum(), float)
-        totals = slide.mixing.sum(axis=0)
+        planned, totals = expected / expected.sum(axis=0), slide.mixing.sum(axis=0)
         order = linear_sum_assignment(planned @ (slide.mixing / totals).T, maximize=True)[1]
-        is_common = self.arrays_["means"] > _RARE * self.arrays_["means"].mean()
-        is_faulty = self.barcodes_.columns.isin(faulty) & is_common
+        is_faulty = self.barcodes_.columns.isin(faulty)
         mixing = np.where(is_faulty, slide.mixing, planned[order.argsort()] * totals) / units
         adapted = self.with_mixing(pd.DataFrame(mixing, *self.barcodes_.axes))
         parts = {"units": units, "order": order}
@@ -287,3 +248,47 @@ class ImageDecoder(Estimator):
         decoder = cls(trained, *rest)
         decoder.barcodes_, decoder.arrays_ = barcodes, arrays
         return decoder
+
+
+class _Model:
+    """The network, with what it must know of one slide: channel order, shares and units."""
+
+    def __init__(self, arrays: network.Weights, mixing: pd.DataFrame, trained: pd.DataFrame):
+        self.arrays = arrays
+        self.order = arrays.get("slide_order", np.arange(len(mixing)))  # undoes a swap of channels
+        self.gains = mixing.sum().to_numpy(np.float32)
+        self.found = mixing.to_numpy(np.float32)[self.order] / self.gains
+        self.planned = np.asarray(trained / trained.sum(), np.float32)
+        brightness = float(arrays["brightness"][0] * np.median(arrays.get("slide_units", 1)))
+        # A dim slide has fewer ions, and to scale those up would make the network too sure of them.
+        self.unit = float(arrays["unit"][0]) * (1 if _DIMMEST < brightness < 1 else brightness)
+        # Far beyond what staining does, the images are in another unit, and so is the context.
+        scales = arrays["context"] * (1 if _DIMMEST < brightness < 1 / _DIMMEST else brightness)
+        self.context_scales = scales.astype(np.float32)
+
+    def decode(self, pixels: np.ndarray) -> np.ndarray:
+        """Y x X x (channels, context) to proteins x Y x X."""
+        from cisi_helpers.sensing.neural import unet
+
+        channels, context = pixels[None][..., self.order], pixels[None][..., len(self.order) :]
+        seen, shares = channels, self.found
+        if "slide_mixing" in self.arrays:  # a conjugate is weak or dead
+            # If it is sound after all, its ions must not all go to other proteins.
+            seen, shares = self._as_planned(channels), (self.found + self.planned) / 2
+        inputs = seen / self.unit, channels / self.unit, context / self.context_scales
+        counts = unet.estimate(self.arrays, *inputs, shares, self.arrays["means"])
+        proteins = np.moveaxis(np.asarray(counts)[0] * (self.unit / self.gains), -1, 0)
+        for channel, protein in zip(*direct_pairs(self.found), strict=True):
+            proteins[protein] = channels[0, ..., channel] / self.gains[protein]
+        return proteins
+
+    def _as_planned(self, channels: np.ndarray) -> np.ndarray:
+        """What the planned shares would have measured, in place of those that were found."""
+        slide = SlideModel.among(self.arrays)
+        squares, ions = blocks(channels, _STRIDE), channels.reshape(-1, channels.shape[-1])
+        guess = slide.posterior(squares.reshape(-1, len(slide.mixing))).proteins
+        guess = guess * slide.mixing.sum(axis=0) + 1e-4 * slide.scales.mean()
+        guess = guess.astype(np.float32).reshape(*squares.shape[1:3], -1)
+        guess = guess.repeat(_STRIDE, 0).repeat(_STRIDE, 1).reshape(len(ions), -1)
+        guess = network.shared_out(network.shared_out(guess, ions, self.found), ions, self.found)
+        return (ions + guess @ (self.planned - self.found).T).clip(min=0).reshape(channels.shape)

@@ -6,6 +6,7 @@ and the best guess of x given y have closed forms. Everything here is arrays, wi
 pixels) as rows, in the units in which they were given.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -35,6 +36,7 @@ _PRIORS = {
     "conjugate": (0.15, 3),
 }
 _RESIDUAL = 0.04  # the error of a conjugate's strength that no fit removes
+_FLOOR = 0.002  # the least variance of a channel, or cells without any ions would decide the fit
 _SUSPECT = 0.2  # the probability of a lacking protein at which a cell is marked
 _STRAY = 0.3  # a cell with less pull lies far outside every component
 
@@ -146,7 +148,7 @@ class SlideModel(NamedTuple):
     mixing: np.ndarray  # channels x proteins
     scales: np.ndarray  # each channel's usual value, which is the unit of the next two
     background: np.ndarray
-    noise: np.ndarray  # the variance of a channel at its usual value
+    noise: np.ndarray  # the variance of a bright channel at its usual value
     doubt: np.ndarray  # the relative error of each conjugate's strength
 
     @classmethod
@@ -167,9 +169,24 @@ class SlideModel(NamedTuple):
             doubt=np.array(0.2),
         )
 
+    @classmethod
+    def among(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """The model in the arrays of an adapted decoder."""
+        return cls(*(arrays[f"slide_{name}"] for name in cls._fields))
+
+    @property
+    def dimness(self) -> np.ndarray:
+        """How many times fewer ions each channel has than a bright one, and at least 1.
+
+        Counting noise and stray ions weigh that much more in it. A model that does not allow for
+        this explains a nearly empty channel by the death of its conjugates.
+        """
+        return (np.quantile(self.scales, 0.75, method="lower") / self.scales).clip(min=1)
+
     def as_bright_as(self, channels: np.ndarray) -> Self:
         """The same slide in the unit, or at the brightness, of these cells x channels."""
-        ratios = channels.mean(axis=0) / self.scales
+        # Sorted, so that every order of the channels gets the same unit and is judged alike.
+        ratios = np.sort(channels.mean(axis=0)) / np.sort(self.scales)
         gain = np.median(ratios[ratios > 0])
         return self._replace(mixing=gain * self.mixing, scales=gain * self.scales)
 
@@ -177,7 +194,9 @@ class SlideModel(NamedTuple):
         """The components' unitless channels: means, covariances, and those with the proteins."""
         mixing = self.mixing / self.scales[:, None]
         means, cross = self.means @ mixing.T + self.background, mixing @ self.covariances
-        noise = self.noise * np.abs(means) + (self.doubt * self.means) ** 2 @ mixing.T**2 + 1e-3
+        dimness = self.dimness
+        noise = self.noise * dimness * np.abs(means) + _FLOOR * dimness**2
+        noise += (self.doubt * self.means) ** 2 @ mixing.T**2
         return [means, cross @ mixing.T + _diagonal(noise), cross]
 
     def log_density(self, channels: np.ndarray) -> np.ndarray:
@@ -198,7 +217,7 @@ class SlideModel(NamedTuple):
         n_cells, batch = len(channels), min(len(channels), _BATCH)
         counts = n_cells * self.weights
         values, drift, power = np.zeros((3, sum(sizes)))
-        model = start
+        model, dimness = start, start.dimness
         for step in range(_STEPS):
             cells = channels[np.arange(step * batch, (step + 1) * batch) % n_cells]
             seen, slopes = model._slopes(cells, n_cells / batch, counts)
@@ -213,7 +232,7 @@ class SlideModel(NamedTuple):
             model = start._replace(
                 weights=(counts + _PRIOR_CELLS * self.weights) / (n_cells + _PRIOR_CELLS),
                 mixing=mixing,
-                background=0.2 * haze,
+                background=0.2 * dimness * haze,
                 noise=start.noise * np.exp(noise[0]),
             )
         return model
@@ -228,13 +247,13 @@ class SlideModel(NamedTuple):
         trust = 1 / (1 + counts[:, None, None] / _INDEPENDENT_CELLS)
         # By the covariances and the means first, then by the chain rule.
         wider = trust * (misses @ whitening.mT - seen[:, None, None] * whitening[:, :, :-1]) / 2
-        noisier = np.einsum("kcc->kc", wider)
+        noisier = np.einsum("kcc->kc", wider) * (dimness := self.dimness)
         higher = (trust * misses)[:, :, -1] + self.noise * noisier
         mixing = self.mixing / self.scales[:, None]
         stronger = mixing * (2 * (wider @ cross).sum(axis=0) + higher.T @ self.means)
         slopes = [
             [stronger.sum(), self.noise * (noisier * np.abs(means)).sum()],
-            0.2 * higher.sum(axis=0),
+            0.2 * dimness * higher.sum(axis=0),
             stronger.sum(axis=1),
             stronger.sum(axis=0),
             stronger[np.nonzero(mixing)],

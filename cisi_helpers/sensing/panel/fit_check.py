@@ -38,8 +38,9 @@ REFUSALS = {
     TOO_DIM: "are too dim to tell proteins apart: {}. Check the staining and the instrument, or "
     "add `raw=True` to decode them all the same.",
 }
-# The gain, in nats per cell, that a swap needs. All levels were set on the authors' tissues.
+# The gain, in nats per cell, that a swap needs. All levels were set on training tissues.
 _RUN_ALARM, _IMAGE_ALARM = 0.2, 0.5
+_PLAN_AGREES = 4  # a run needs this many times less, if the swap gains before any fit too
 # The model dislikes long tails, so undoing even a real transformation may lose a little: this
 # much for each channel of a square root, and this share of what sinh stretches.
 _ROOT_ALLOWANCE, _SINH_ALLOWANCE = 0.04, 0.05
@@ -73,6 +74,7 @@ class Account(NamedTuple):
     model: SlideModel | None = None
     units: np.ndarray = np.ones(0)  # turn the model's proteins into those of the result
     unit_errors: np.ndarray = np.ones(0)
+    expected: np.ndarray = np.ones(0)  # the mixing before this run, as designed or calibrated
 
     def adapt(self, decoder: LearnedDecoder) -> LearnedDecoder:
         """A copy of the decoder for this run."""
@@ -82,8 +84,10 @@ class Account(NamedTuple):
 
     def adapt_images(self, decoder: ImageDecoder) -> ImageDecoder:
         """The same for a decoder of images."""
+        if self.model is None:
+            return decoder
         faulty = self.conjugates.query("verdict in ('weak', 'dead')")["protein"]
-        return decoder if self.model is None else decoder.on_slide(self.model, self.units, faulty)
+        return decoder.on_slide(self.model, self.units, self.expected, faulty)
 
 
 class _Reading(NamedTuple):
@@ -184,7 +188,8 @@ class FitCheck(Estimator):
             finding = Finding(CONJUGATE, names, _DEAD_SHARE / max(dead["strength"].min(), 0.01))
         by_row = {name: getattr(model, name)[order] for name in ("mixing", "scales", "background")}
         model = model._replace(**by_row)
-        return Account(finding, conjugates, model, units, np.sqrt(scatter / sound.sum(axis=0)))
+        unit_errors = np.sqrt(scatter / sound.sum(axis=0))
+        return Account(finding, conjugates, model, units, unit_errors, self.plan_.mixing)
 
     def check(
         self,
@@ -275,9 +280,15 @@ class FitCheck(Estimator):
 
         for swap in sorted(self._swaps(values, _RUN_ALARM), key=promise)[-1:]:
             refit = self.plan_.fit(swap.values)
-            # A wrong order with more dead conjugates can mimic odd cells, as of one dim image.
-            most = 1 if len(self._dead(refit)) > len(self._dead(model)) else np.inf
-            evidence.append(min(swap.evidence(refit, fitted), most))
+            gain = swap.evidence(refit, fitted)
+            n_dead, n_before = len(self._dead(refit)), len(self._dead(model))
+            if n_dead > n_before:  # such an order can mimic odd cells, as of one dim image
+                gain = min(gain, 1)
+            elif n_dead == n_before > 0:
+                gain /= 2
+            elif promise(swap) > 0:  # a fit hides most of a swap by straying from the plan
+                gain *= _PLAN_AGREES
+            evidence.append(gain)
             if evidence[-1] > 1:
                 return Finding(SWAPPED, swap.detail, evidence[-1]), refit, swap.order
         squares = _undo_root(values, self.plan_.scales.mean())

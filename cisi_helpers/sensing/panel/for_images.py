@@ -51,8 +51,10 @@ def split_images(
     cells = cells[cells.obs["image"].isin(images), match_names(proteins, cells.var_names, "cells")]
     splits = [split_cells(cells, _HELD_OUT, None, random_state + i) for i in range(_N_SPLITS)]
 
+    totals = cells.to_df().sum()
+
     def rarest(side: AnnData) -> float:
-        return (side.to_df().sum() / cells.to_df().sum()).min()
+        return (side.to_df().sum() / totals).min()
 
     # A protein can be neither learnt nor scored on a side that lacks it.
     split = max(splits, key=lambda split: min(rarest(split.training), rarest(split.held_out)))
