@@ -1,5 +1,6 @@
 """The ``cisi`` command. Each command imports its libraries when it runs, so help is instant."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Callable
@@ -36,6 +37,7 @@ for _name, _command in COMMANDS.items():
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and turn a user's mistake into one message and exit status 1."""
     gc.set_threshold(100_000)  # or collecting takes a seventh of the time of the imports
+    atexit.register(gc.freeze)  # and a last collection would only delay the exit
     try:
         app(arguments, prog_name="cisi")
     except (InputError, OSError) as error:
