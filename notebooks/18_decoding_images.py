@@ -286,8 +286,10 @@ rare, common = (ours[names].median() for names in np.array_split(abundance.sort_
 # %% tags=["hide-input"]
 _, ax = plots.subplots("The error of each protein, against how much of it there is")
 ax.scatter(abundance, 1 - ours, color=plots.OURS, s=16)
-for name in {*ours.nsmallest(4).index, abundance.idxmax(), abundance.idxmin()}:
-    ax.annotate(name, (abundance[name], 1 - ours[name]), (4, 3), textcoords="offset points")
+named = {*ours.nsmallest(4).index, abundance.idxmax(), abundance.idxmin()}
+for k, name in enumerate(sorted(named, key=abundance.get)):
+    offset = (4, -10 if k % 2 else 3)
+    ax.annotate(name, (abundance[name], 1 - ours[name]), offset, textcoords="offset points")
 ax.set(xscale="log", yscale="log", xlabel="Mean ions per pixel", ylabel="1 − r")
 plots.footnote(basis)
 plt.show()

@@ -114,7 +114,7 @@ class _Reading(NamedTuple):
         brightest = np.argsort(self.values[: len(plain)].max(axis=1))[-max(15, len(plain) // 50) :]
         stretch = self.stretch[brightest]
         lost = (-self.gains(model, plain)[brightest]).clip(-3 * stretch, 3 * stretch)
-        is_dim = as_given.noise * as_given.scales.mean() * _LARGE_CELL > 1
+        is_dim = as_given.noise * (as_given.dimness * as_given.scales).mean() * _LARGE_CELL > 1
         allowance = _DIM_TAIL_ALLOWANCE if is_dim else _TAIL_ALLOWANCE
         return float(2 - lost.sum() / stretch.sum() / allowance)
 
