@@ -13,6 +13,11 @@ from cisi_helpers.errors import InputError, listing
 _GAP = r"[\s_.\-–]+"
 UNLABELLED = "unlabelled"
 
+HISTONE = re.compile(r"histone[\W_]?h3|(?<![a-z])hh3(?![a-z])", re.I)
+# Histone H3 is in every nucleus. Its modified forms, such as pHH3, mark only some cells.
+_MODIFIED = r"phos|cit|acet|meth|(?<![a-z])p[\W_]?h|h3[\W_]*p?(k|s|ser)\d"
+TOTAL_HISTONE = re.compile(rf"^(?!.*({_MODIFIED})).*({HISTONE.pattern})", re.I)
+
 
 def as_list(names: str | Iterable[Any]) -> list[Any]:
     """One name or several, as a list. A lone name must not fall apart into its letters."""

@@ -118,14 +118,14 @@ def _read_proteins(data: str) -> tuple[AnnData, str | None, str]:
     # A lab that named its markers means all of them.
     cells, left_out = sensing.barcodable(cells, cells.uns.get("named_markers", ()))
     require(cells.n_vars >= 4 and cells.n_obs >= 400, "at least 4 markers and 400 cells")
-    note = f"Left out as DNA, background or blank channels: {', '.join(left_out)}"
+    note = f"Left out as nuclear, background or blank channels: {', '.join(left_out)}"
     return cells, in_place_of, note if left_out else ""
 
 
 def load_proteins(
     data: str, also: str = "Composites are simulated from them", rescale: bool = True
 ) -> AnnData:
-    """As :func:`load`, for compressed sensing: without DNA, background and blank channels.
+    """As :func:`load`, for compressed sensing: without nuclear, background and blank channels.
 
     With ``rescale``, markers that were not titrated for shared channels are each divided by their
     root mean square, which is kept as ``var["brightness"]``.

@@ -220,7 +220,7 @@ def design(
         training, left_out = sensing.barcodable(table, keep)
         if left_out:
             tell(
-                f"Left out as DNA, background or blank: {listing(left_out, 100)}. They need no "
+                f"Left out as nuclear, background or blank: {listing(left_out, 100)}. They need no "
                 "barcode; to give them one, list all markers in --markers."
             )
         if given is not None and channels not in (None, len(given)):

@@ -13,12 +13,12 @@ import numpy as np
 from cisi_helpers import imaging
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.atomic import PathLike
-from cisi_helpers.io.images.base import BLANK, DNA, EMPTY, HISTONE, NUCLEAR_DYE, Image, tile_grid
+from cisi_helpers.io.images.base import BLANK, DNA, EMPTY, NUCLEAR_DYE, Image, tile_grid
 from cisi_helpers.io.images.codex import CodexRegion
 from cisi_helpers.io.images.finding import Study, find_images
 from cisi_helpers.io.images.masks import choose_mask, index_masks, mask_files
 from cisi_helpers.io.images.tiff import read_whole
-from cisi_helpers.names import as_list, match_names, name_key
+from cisi_helpers.names import TOTAL_HISTONE, as_list, match_names, name_key
 from cisi_helpers.pipeline.tasks import fingerprint
 
 SAME_SCALE = 1.02  # pixel sizes within this factor count as one
@@ -191,7 +191,7 @@ class ImageWork:
         # Counts of two iridium isotopes add up. A dye that is imaged in every cycle is needed once.
         dna = called(DNA)[: 2 if image.raw_ion_counts else 1]
         only = [0] if len(image.channels) == 1 else []
-        guess = called(NUCLEAR_DYE)[:1] or dna or called(HISTONE)[:1] or only
+        guess = called(NUCLEAR_DYE)[:1] or dna or called(TOTAL_HISTONE)[:1] or only
         return pick_channels(image, self.settings.nuclei, image.nuclei, guess)
 
     def stains(self) -> tuple[list[int], list[int]]:

@@ -12,7 +12,13 @@ from numpy.typing import ArrayLike
 
 from cisi_helpers.checks import require_numbers
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.names import match_names, name_key, require_distinct, select_columns
+from cisi_helpers.names import (
+    TOTAL_HISTONE,
+    match_names,
+    name_key,
+    require_distinct,
+    select_columns,
+)
 
 Cells: TypeAlias = pd.DataFrame | AnnData | ArrayLike
 Image: TypeAlias = Mapping[Any, np.ndarray]  # from a channel's name to its (Y, X) array
@@ -74,7 +80,9 @@ class Training(NamedTuple):
 
 
 def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list[str]]:
-    """Leave out DNA, background and blank channels, which have no antibody to barcode.
+    """Leave out background and blank channels, and the nuclear stains: DNA and histone H3.
+
+    Cells are segmented on a nuclear stain, so it must keep a channel of its own.
 
     Parameters
     ----------
@@ -101,20 +109,22 @@ def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list
     left_out = [
         name
         for name in names
-        if (_NOT_ANTIBODY.search(str(name)) or name in elements) and name_key(name) not in kept
+        if (_NOT_ANTIBODY.search(str(name)) or is_nuclear(name) or name in elements)
+        and name_key(name) not in kept
     ]
     if not left_out:
         return cells, []
     if len(left_out) == len(names):
-        raise InputError(f"There are only DNA, background and blank channels: {listing(names)}.")
+        raise InputError(f"There are only nuclear, background or blank channels: {listing(names)}.")
     if isinstance(cells, AnnData):
         return cells[:, ~names.isin(left_out)].copy(), left_out
     return cells.drop(columns=left_out), left_out
 
 
 def is_nuclear(name: Hashable) -> bool:
-    """Whether a channel without an antibody is named like a stain of DNA."""
-    return bool(_NOT_ANTIBODY.search(str(name)) and re.search(f"(?i){_DNA}|nucle", str(name)))
+    """Whether a channel is named like a stain of all nuclei."""
+    is_dna = _NOT_ANTIBODY.search(str(name)) and re.search(f"(?i){_DNA}|nucle", str(name))
+    return bool(is_dna or TOTAL_HISTONE.search(str(name)))
 
 
 def _numbers(table: Cells, where: str, names: Iterable[Hashable] | None = None) -> pd.DataFrame:

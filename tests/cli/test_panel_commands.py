@@ -162,7 +162,7 @@ def test_dna_is_barcoded_only_if_named(cisi, tmp_path, cells, options, barcoded)
     common = "--channels", 4, "--effort", 0.002, "--out", tmp_path / "panel"
     outcome = cisi("design", tmp_path / "cells.h5ad", *common, *options)
     assert list(read_panel(tmp_path / "panel").barcodes) == barcoded
-    said = "Left out as DNA, background or blank: 'DNA1', 'DNA2', 'BCKG190'"
+    said = "Left out as nuclear, background or blank: 'DNA1', 'DNA2', 'BCKG190'"
     assert (said in outcome.output) == (not options)
     assert (said in (tmp_path / "panel/README.txt").read_text()) == (not options)
 

@@ -66,6 +66,12 @@ def test_channels_in_another_order_or_spelling_are_matched_by_name(cisi, tissue,
     np.testing.assert_array_equal(*(cells.X[cells.obs["image"] == name] for name in "ab"))
 
 
+def test_a_modified_histone_is_not_the_nuclear_stain(cisi, tissue, save, tmp_path):
+    save(tmp_path / "a.tif", tissue.image[[2, 0]], ["Phospho-Histone H3", "Histone H3"])
+    outcome = cisi("cells", tmp_path / "a.tif", "--out", tmp_path / "cells.h5ad")
+    assert "Nuclei: 'Histone H3'." in outcome.output
+
+
 @pytest.mark.parametrize("damage", ["cut", "garbage", "nan"])
 def test_a_damaged_image_is_named_and_the_rest_finish(damage, cisi, images, tissue, save, tmp_path):
     path, out = images / "b.ome.tif", tmp_path / "cells.h5ad"

@@ -5,7 +5,7 @@ import pytest
 from cisi_helpers.errors import InputError
 from cisi_helpers.sensing import barcodable
 
-NO_ANTIBODY = [
+NO_BARCODE = [
     "DNA",
     "DNA1",
     "dna_2",
@@ -25,6 +25,10 @@ NO_ANTIBODY = [
     "SYTO13",
     "nuclei",
     "Nucleus",
+    "HH3",
+    "Histone H3",
+    "HistoneH3_In113",
+    "176Yb_HH3",
     "BCKG190",
     "190BCKG",
     "Background",
@@ -49,7 +53,12 @@ ANTIBODIES = [
     "DNAM-1",
     "DNA-PKcs",
     "DNase1",
-    "HistoneH3",
+    "pHH3",
+    "p-Histone H3",
+    "Phospho-Histone H3",
+    "Histone H3 (pS28)",
+    "HistoneH3K27me3",
+    "Cit-Histone H3",
     "Ki-67",
     "AR",
     "Iba1",
@@ -73,9 +82,9 @@ ANTIBODIES = [
 ]
 
 
-def test_only_channels_without_an_antibody_go():
-    kept, left_out = barcodable(pd.DataFrame(columns=[*NO_ANTIBODY, *ANTIBODIES]))
-    assert (list(kept), left_out) == (ANTIBODIES, NO_ANTIBODY)
+def test_only_nuclear_stains_and_channels_without_an_antibody_go():
+    kept, left_out = barcodable(pd.DataFrame(columns=[*NO_BARCODE, *ANTIBODIES]))
+    assert (list(kept), left_out) == (ANTIBODIES, NO_BARCODE)
 
 
 def test_the_elements_of_a_mibi_table_go():
@@ -86,10 +95,11 @@ def test_the_elements_of_a_mibi_table_go():
 def test_named_markers_stay():
     table = pd.DataFrame(np.eye(3), columns=["DNA1", "DNA2", "CD3"])
     assert barcodable(table, keep=["dna 2"])[1] == ["DNA1"]
-    with pytest.raises(InputError, match="only DNA"):
+    with pytest.raises(InputError, match="only nuclear"):
         barcodable(table.iloc[:, :2])
 
 
 def test_the_channels_of_a_real_imc_image(real_data):
     names = sorted(path.stem for path in real_data("imc-spleen/ROIs/ROI002").glob("*.tiff"))
-    assert barcodable(pd.DataFrame(columns=names))[1] == ["DNA1_Ir191", "DNA3_Ir193"]
+    left_out = barcodable(pd.DataFrame(columns=names))[1]
+    assert left_out == ["DNA1_Ir191", "DNA3_Ir193", "HistoneH3_Yb176"]

@@ -14,7 +14,6 @@ from cisi_helpers.names import name_key
 IRIDIUM = re.compile(r"Ir\W?19[13]|19[13]\W?Ir", re.IGNORECASE)
 DNA = re.compile(rf"{IRIDIUM.pattern}|iridium|(^|[\W_])dna[\W_]?\d*($|[(_])", re.I)
 NUCLEAR_DYE = re.compile(r"dapi|hoechst|hochst|draq|syto|dsdna|^nucle(i|us|ar)(?![a-z])", re.I)
-HISTONE = re.compile(r"histone[\W_]?h3|^hh3$", re.I)
 BLANK = re.compile(r"blank(?![a-z]{2})", re.I)
 EMPTY = re.compile(r"empty(?![a-z]{2})", re.I)
 

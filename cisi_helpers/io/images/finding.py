@@ -21,14 +21,14 @@ from cisi_helpers.io.images.base import IRIDIUM, Box, Image, distinct_names, fin
 from cisi_helpers.io.images.imc import imc_images, is_imc_text
 from cisi_helpers.io.images.masks import masked_names
 from cisi_helpers.io.images.tiff import TIFF_SUFFIX, tiff_images
-from cisi_helpers.names import match_names, name_key
+from cisi_helpers.names import HISTONE, match_names, name_key
 
 _SIDECARS = ("panel.csv", "markers.csv", "channelnames.txt", "channel_names.txt", "channels.txt")
 _NAME_COLUMNS = ("markername", "name", "marker", "channelname", "target", "channel")
 _NO = ("0", "0.0", "false", "no", "n")
 _MOST_LEVELS = 3  # how far down folders with a TIFF per marker are looked for
 _CD_MARKER = re.compile(r"(?<![a-z])cd\d+[a-z]*", re.IGNORECASE)
-_STAINS = (base.NUCLEAR_DYE, base.DNA, base.HISTONE, _CD_MARKER)
+_STAINS = (base.NUCLEAR_DYE, base.DNA, HISTONE, _CD_MARKER)
 # Instruments that name each file after its region, cycle and marker.
 _CYCLIC_NAMES = (
     # Akoya's stitched files: reg001_cyc002_ch002_CD31

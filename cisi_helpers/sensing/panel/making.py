@@ -151,7 +151,7 @@ def design_panel(
     channels
         The number of channels, or finished barcodes (channels x proteins).
     keep
-        DNA, background and blank channels are left out, and listed in the panel's ``notes``,
+        Nuclear, background and blank channels are left out, and listed in the panel's ``notes``,
         unless they are named here, in ``uncompressed``, in ``weights`` or in finished barcodes.
     uncompressed, weights, max_per_protein
         As for :func:`design_barcodes`.
@@ -237,7 +237,7 @@ def design_panel(
         advice["owned"] = kept.apply(lambda row: ", ".join(names[row.index[row]]), axis=1)
         notes.append(f"Uses {kept.sum().sum()} of the {stock.sum().sum():.0f} owned conjugates.")
     if left_out:
-        notes.append(f"Left out as DNA, background or blank: {listing(left_out, 100)}.")
+        notes.append(f"Left out as nuclear, background or blank: {listing(left_out, 100)}.")
     modules = check_dictionary(dictionary, barcodes.columns).T
     panel = Panel(barcodes, decoder, modules, sample, accuracy, assigned, notes, advice=advice)
     if split is None:
