@@ -202,6 +202,20 @@ def test_the_design_page_holds_the_bench_sheet_and_names_poor_proteins():
     assert concern.endswith("'MPO'.")
 
 
+def test_a_panel_from_images_names_the_proteins_that_need_them():
+    panel = io.read_panel(STORED)
+    advice = pd.DataFrame(
+        {"leave uncompressed": panel.accuracy.index == "MPO"}, panel.accuracy.index
+    )
+    units = [f"{unit}, conjugate error" for unit in ("squares", "pixels")]
+    of_images = pd.DataFrame(0.95, advice.index, units)
+    advice = advice.assign(**{"relative brightness": 1.0, "dilution": 1.0})
+    page = reports.draw(
+        reports.design, replace(panel, advice=advice, image_accuracy=of_images), None
+    )
+    assert "For 'MPO', decode the images and not a table of their cells." in page.findings
+
+
 def test_a_mislabelled_donor_is_named_first(cisi, real_data, tmp_path):
     real_data("islets")
     cells = datasets.islet_cells()

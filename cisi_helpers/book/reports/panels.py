@@ -93,16 +93,15 @@ def design(page: Page, panel: "Panel", sweep: pd.DataFrame | None) -> None:
             page.findings.append(f"Decoding images gives, in {size}, {scores}.")
     hint = "To score other numbers of channels, use `compare=`." if sweep is None else ""
     page.findings.append(" ".join([*panel.notes, hint]))
-    advice = panel.advice
-    if (
-        pixels is None
-        and advice is not None
-        and len(poor := advice.index[advice["leave uncompressed"]])
-    ):
-        page.concerns.append(
-            f"These lose much by compression: {listing(poor, 12)}. If they matter, give them a "
-            "channel each with `uncompressed=`."
-        )
+    if (advice := panel.advice) is not None and advice["leave uncompressed"].any():
+        poor = listing(advice.index[advice["leave uncompressed"]], 12)
+        if pixels is None:
+            page.concerns.append(
+                f"These lose much by compression: {poor}. If they matter, give them a channel each "
+                "with `uncompressed=`."
+            )
+        else:
+            page.findings.append(f"For {poor}, decode the images and not a table of their cells.")
     _flag_poor(page, r if pixels is None else pixels["squares, conjugate error"])
 
     names = barcodes.index if panel.metals is None else barcodes.index + ", " + panel.metals
