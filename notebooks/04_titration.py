@@ -169,7 +169,7 @@ chapter.show(blends)
 # level. Both targets are set on the training cells, and tried on the held-out ones.
 
 # %%
-positive = training.where(training >= training.quantile(0.99)).mean()
+positive = training.apply(lambda marker: marker.nlargest(len(marker) // 100).mean())
 untitrated = [simulate(held_out * rng.permutation(strengths)) for _ in range(5)]
 targets = {
     "Untitrated (simulated)": pd.concat(untitrated),

@@ -78,7 +78,7 @@ for ax, name in zip(axes, channel_r.index, strict=False):
     ax.scatter(ideal[name], composites[name], s=3, alpha=0.4, linewidths=0)
     ax.axline((0, 0), slope=1, color=plots.GREY, linewidth=0.8)
     ax.set(xlabel="Y = AX (counts)", ylabel=f"{stained} (counts)" * (ax in axes[::4]))
-plots.footnote(basis)
+plots.footnote(basis + f"; the first 8 of {len(channel_r)} channels" * (len(channel_r) > 8))
 plt.show()
 
 # %% [markdown]
@@ -161,8 +161,9 @@ else:
     shown, outlines, labels = truth.loc[obs.index], tifffile.imread(mask), obs[mask_labels]
 
 # %% tags=["hide-input"]
+tops = truth.quantile(0.99).where(lambda top: top > 0, truth.max())
 painted = {
-    f"{protein}: {name.lower()}": x.loc[shown.index, protein] / truth[protein].quantile(0.99)
+    f"{protein}: {name.lower()}": x.loc[shown.index, protein] / tops[protein]
     for protein in r.index[[0, len(r) // 2, -1]]
     for name, x in {"Truth": truth, **decoded}.items()
 }

@@ -202,7 +202,7 @@ if not has_markers.any():
 
 # %% [markdown]
 # Take the cells of one type, and average each marker over the cells in each niche. Colours are
-# standard deviations (SD) from the type's own mean; grey niches hold fewer than 20 such cells.
+# standard deviations (SD) from the type's own mean; niches with under 20 such cells get no colour.
 
 # %%
 levels = {}
@@ -217,9 +217,11 @@ for name, level in levels.items():
     varying = of_the_paper if is_spleen else level.std().nlargest(12).dropna().index
     if len(varying):
         look = {"label": "SD from the type's mean", "diverging": True, "limits": (-1.5, 1.5)}
-        plots.heatmap(level[varying].T, f"Markers of {plots.shorten(name)} by niche", **look)
+        shown = level[varying].dropna(how="all")
+        drawn = shown if 2 * len(shown) < len(level) else level[varying]
+        plots.heatmap(drawn.T, f"Markers of {plots.shorten(name)} by niche", **look)
         plots.footnote(f"{plots.shorten(animal)}, {origin}")
-        chapter.show(level[varying].dropna(how="all"))
+        chapter.show(shown)
 
 # %% [markdown]
 # Read such a figure with care. A marker that belongs to the *neighbours* may be

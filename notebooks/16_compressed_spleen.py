@@ -146,6 +146,7 @@ long = f1.rename(index=str).rename_axis("Type").melt(var_name="Panel", ignore_in
 look = {"hue": "Panel", "palette": [plots.GREY, plots.OURS], "errorbar": None}
 sns.barplot(long.reset_index(), x="value", y="Type", **look)
 ax.set(xlabel="F1", ylabel="Cell type, commonest first", xlim=(0, 1))
+sns.move_legend(ax, "center left", bbox_to_anchor=(1, 0.5))
 plots.footnote(basis)
 plt.show()
 

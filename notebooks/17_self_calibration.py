@@ -89,7 +89,7 @@ chapter.require(len(paired), "an antibody with two isotopes")
 paired = [name for name in paired if not barcodes.loc[alone, name].any()] or paired
 ideal, purity = sensing.compress(truth, barcodes), {}
 for name in paired:
-    bright = truth[name] >= truth[name].quantile(0.95)
+    bright = truth[name].rank(method="first", pct=True) > 0.95
     purity[name] = truth.loc[bright, name].sum() / ideal.loc[bright, barcodes[name] > 0].sum().max()
 protein = pd.Series(purity).idxmax()
 first, second = barcodes.index[barcodes[protein] > 0]

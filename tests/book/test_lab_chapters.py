@@ -111,6 +111,31 @@ def test_the_comparison_names_what_was_planted_and_tests_only_subjects(run, page
     assert "q <" not in findings
 
 
+def test_held_out_subjects_are_counted_for_each_condition(run, study):
+    assert "placed rightly: 2 of 2 in sham, 2 of 2 in treated" in run(numbered(14), study)
+
+
+@pytest.fixture
+def with_a_rare_marker(study):
+    """Ion counts of sparse tissue: all markers are 1 in their positive cells, and 0 elsewhere."""
+    cells = study.copy()
+    shares = [0.008, *[0.2] * 7]
+    cells.X = (np.random.default_rng(0).random(cells.shape) < shares).astype(np.float32)
+    return cells
+
+
+def test_the_zeros_of_a_rare_marker_are_not_its_positive_cells(run, with_a_rare_marker):
+    findings = run(numbered(4), with_a_rare_marker, max_values=100_000)
+    assert 1 <= float(re.search(r"are ([\d.]+) times as bright", findings)[1]) < 1.6
+
+
+def test_a_marker_too_dim_to_titrate_is_named(run, study):
+    faint = study.copy()
+    faint.X /= np.sqrt((faint.X.clip(0) ** 2).mean(axis=0))
+    faint.X[:, 3] /= 40
+    assert f": {faint.var_names[3]} would need up to 40 times" in run(numbered(7), faint)
+
+
 def test_a_lab_can_ask_how_two_types_mix(run, page, study):
     run(numbered(12), study, mixed_types=["CD4(+) T cells", "CD8(+) T cells"])
     assert any(each["text"].startswith("Local log odds") for each in page)
