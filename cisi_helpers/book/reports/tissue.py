@@ -165,7 +165,7 @@ def _conditions(page: Page, cells: AnnData, tables: Tables) -> None:
         sides += f"{cohort.reference!r} ({tests['n_reference'].max()})"
         if tests["q_value"].count():
             changes = "; ".join(
-                f"{row.cell_type}, from {100 * row.mean_reference:.3g}% to "
+                f"{row.cell_type!r}, from {100 * row.mean_reference:.3g}% to "
                 f"{100 * row.mean_condition:.3g}% (q = {row.q_value:.2g})"
                 for row in tests.nsmallest(2, "p_value").itertuples()
             )
@@ -208,7 +208,7 @@ def architecture(page: Page, cells: AnnData, tables: Tables) -> None:
         found = mixed[mixed["relation"] == relation]
         by_pair = found.groupby(["type_a", "type_b"], observed=True)["spatial_q_value"]
         best = by_pair.size()[by_pair.min().sort_values().index].nlargest(2)
-        names = "; ".join(f"{a} and {b} ({counted(n, 'image')})" for (a, b), n in best.items())
+        names = "; ".join(f"{a!r} and {b!r} ({counted(n, 'image')})" for (a, b), n in best.items())
         page.findings.append(f"The most consistent {relation}: {names or 'none at q < 0.05'}.")
 
     common = pd.Series(types).value_counts().index[:_MOST_TYPES].astype(str)
