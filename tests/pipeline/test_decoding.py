@@ -359,6 +359,15 @@ def test_a_mistake_in_a_design_is_named(cisi, tmp_path, project, options, messag
     assert not list(tmp_path.iterdir())
 
 
+def test_every_marker_that_is_named_gets_a_barcode(cisi, tmp_path, project, fields, write):
+    image = fields[0].image
+    write(tmp_path / "c.ome.tif", image | {"DNA1": image["HH3"], "Ba138": image["CD68"]})
+    words = ["design", tmp_path / "c.ome.tif", "--masks", project / "masks", "--effort", 0.01]
+    words += ["--markers", "CD3,SMA,HH3,Ba138", "--channels", 3, "--out", tmp_path / "panel"]
+    assert cisi(*words).status == 0
+    assert set(io.read_panel(tmp_path / "panel").barcodes) == {"CD3", "SMA", "HH3", "Ba138"}
+
+
 def test_training_images_must_share_a_scale(tmp_path, fields, write):
     for size in (0.5, 1.0):
         write(tmp_path / f"images/{size}.ome.tif", fields[0].image, size)

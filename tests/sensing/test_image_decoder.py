@@ -262,6 +262,21 @@ def test_a_short_training_tells_good_barcodes_from_bad():
     assert good[PROTEINS.index("CD3")] < 0.5 * bad[PROTEINS.index("CD3")]
 
 
+@pytest.mark.parametrize(
+    ("others", "options", "also_barcoded"),
+    [
+        (["HH3"], {}, []),
+        (["HH3", "DNA1", "Blank"], {}, ["HH3"]),
+        (["DNA1", "Ba138"], {"keep": "Ba138"}, ["Ba138"]),
+    ],
+)
+def test_a_nuclear_stain_stays_outside_the_barcodes(others, options, also_barcoded):
+    planes = np.random.default_rng(0).poisson(0.5, (6, 48, 48))
+    image = dict(zip(["CD3", "CD20", "SMA", *others], planes, strict=False))
+    barcodes = design_barcodes([image], 3, n_trials=16, **options)
+    assert list(barcodes) == ["CD3", "CD20", "SMA", *also_barcoded]
+
+
 @pytest.mark.parametrize("as_cells", [False, True])
 def test_three_isotopes_put_eleven_real_proteins_into_four_channels(real_data, as_cells):
     real_data("imc-spleen")

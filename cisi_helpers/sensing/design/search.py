@@ -10,7 +10,7 @@ import pandas as pd
 
 from cisi_helpers.checks import require_count
 from cisi_helpers.errors import InputError, listing
-from cisi_helpers.names import as_list, match_names, require_distinct, select_columns
+from cisi_helpers.names import TOTAL_HISTONE, as_list, match_names, require_distinct, select_columns
 from cisi_helpers.parallel import Progress, in_threads, one_blas_thread, stage
 from cisi_helpers.sensing.barcodes import channel_names, fewest_channels, random_barcodes
 from cisi_helpers.sensing.design.metals import Owned, owned_conjugates, reusing_metals
@@ -57,6 +57,7 @@ def design_barcodes(
     *,
     max_per_protein: int = 2,
     context: Iterable[str] | None = None,
+    keep: Iterable[str] = (),
     uncompressed: Iterable[Hashable] = (),
     weights: Mapping[Hashable, float] | None = None,
     owned: Owned = None,
@@ -85,7 +86,9 @@ def design_barcodes(
         The most isotopes on one antibody, up to 4. With 3, five channels hold 25 proteins.
     context : names, optional
         Channels of the images that get no barcode and that the decoder will see. By default those
-        that are named like a nuclear stain. Background and blank channels are left out.
+        that are named like a stain of DNA, or else histone H3.
+    keep : names
+        Channels of the images that get a barcode, though named like DNA, background or a blank.
     uncompressed : names
         Markers that each keep a channel to themselves. They take the last channels, in this order,
         and help to decode the others.
@@ -119,7 +122,8 @@ def design_barcodes(
     """
     uncompressed, rng = as_list(uncompressed), np.random.default_rng(random_state)
     if images := as_images(training):
-        proteins, context = _channels(images, context, [*uncompressed, *(weights or ())])
+        named = [*as_list(keep), *uncompressed, *(weights or ())]
+        proteins, context = _channels(images, context, named)
         simulator = PixelSimulator(images, list(proteins), context, rng)
         fit_surrogate = partial(patch_surrogate, simulator, n_channels)
     else:
@@ -172,11 +176,13 @@ def _channels(
     images: Sequence[Image], context: Iterable[str] | None, keep: list[Hashable]
 ) -> tuple[pd.Index, list]:
     """The proteins of the first image, and its context: by default, its nuclear stain."""
+    histones = [name for name in images[0] if TOTAL_HISTONE.search(str(name))]
     if context is None:
-        context = [name for name in images[0] if is_nuclear(name) and name not in keep]
+        stains = [name for name in images[0] if is_nuclear(name) and name not in keep]
+        context = [name for name in stains if name not in histones] or stains
     seen = match_names(as_list(context), images[0], "the training images")
     names = pd.DataFrame(columns=[name for name in images[0] if name not in seen])
-    return barcodable(names, keep)[0].columns, seen
+    return barcodable(names, [*keep, *histones])[0].columns, seen
 
 
 def _shares(portions: np.ndarray) -> np.ndarray:

@@ -180,9 +180,9 @@ def design_panel(
     if given is not None and (uncompressed or weights):
         raise InputError("Finished barcodes leave no choice of uncompressed markers or weights.")
     cells = subsample(cells, MOST_CELLS, random_state)
-    left_out: list[str] = []
+    left_out, keep = list[str](), as_list(keep)
     if given is None:
-        cells, left_out = barcodable(cells, [*as_list(keep), *uncompressed, *(weights or ())])
+        cells, left_out = barcodable(cells, [*keep, *uncompressed, *(weights or ())])
     training, n_clipped = check_training(cells, None if given is None else given.columns)
     stock = owned_conjugates(owned, training.columns)
     if has_metals := (metals is not None or spillover is not None or not stock.empty):
@@ -197,7 +197,7 @@ def design_panel(
         n_trials = with_effort(default_trials(channels, training.shape[1]), effort)
         search = partial(design_barcodes, uncompressed=uncompressed, weights=weights, owned=owned)
         search = partial(search, n_channels=channels, random_state=random_state)
-        search = partial(search, max_per_protein=max_per_protein, context=context)
+        search = partial(search, max_per_protein=max_per_protein, context=context, keep=keep)
         tissue = training if split is None else split.training
         barcodes = search(tissue, n_trials=n_trials, progress=stage(progress, 0, 40))
     mixing, assigned = barcodes, None
