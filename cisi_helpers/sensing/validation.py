@@ -109,7 +109,7 @@ def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list
     left_out = [
         name
         for name in names
-        if (_NOT_ANTIBODY.search(str(name)) or is_nuclear(name) or name in elements)
+        if (_NOT_ANTIBODY.search(str(name)) or TOTAL_HISTONE.search(str(name)) or name in elements)
         and name_key(name) not in kept
     ]
     if not left_out:
@@ -121,10 +121,9 @@ def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list
     return cells.drop(columns=left_out), left_out
 
 
-def is_nuclear(name: Hashable) -> bool:
-    """Whether a channel is named like a stain of all nuclei."""
-    is_dna = _NOT_ANTIBODY.search(str(name)) and re.search(f"(?i){_DNA}|nucle", str(name))
-    return bool(is_dna or TOTAL_HISTONE.search(str(name)))
+def is_dna_stain(name: Hashable) -> bool:
+    """Whether a channel without an antibody is named like a stain of DNA."""
+    return bool(_NOT_ANTIBODY.search(str(name)) and re.search(f"(?i){_DNA}|nucle", str(name)))
 
 
 def _numbers(table: Cells, where: str, names: Iterable[Hashable] | None = None) -> pd.DataFrame:

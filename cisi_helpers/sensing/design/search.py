@@ -30,7 +30,7 @@ from cisi_helpers.sensing.validation import (
     barcodable,
     check_barcodes,
     check_training,
-    is_nuclear,
+    is_dna_stain,
 )
 
 _N_CHAINS, _N_STAGES = 4, 20
@@ -178,8 +178,8 @@ def _channels(
     """The proteins of the first image, and its context: by default, its nuclear stain."""
     histones = [name for name in images[0] if TOTAL_HISTONE.search(str(name))]
     if context is None:
-        stains = [name for name in images[0] if is_nuclear(name) and name not in keep]
-        context = [name for name in stains if name not in histones] or stains
+        dna = [name for name in images[0] if is_dna_stain(name) and name not in keep]
+        context = dna or [name for name in histones if name not in keep]
     seen = match_names(as_list(context), images[0], "the training images")
     names = pd.DataFrame(columns=[name for name in images[0] if name not in seen])
     return barcodable(names, [*keep, *histones])[0].columns, seen
