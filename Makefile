@@ -1,8 +1,7 @@
-PYTHON ?= python3
+# uv finds or fetches the Python of .python-version. PYTHON=3.13 chooses another.
 UV := .uv/bin/uv
 # Comparisons with SPAMS and squidpy skip unless PEERS=1 installs them.
-RUN := $(UV) run --locked --python $(shell $(PYTHON) -c "import sys; print(sys.executable)") \
-	$(if $(PEERS),--group peers)
+RUN := $(UV) run --locked $(if $(PYTHON),--python $(PYTHON)) $(if $(PEERS),--group peers)
 
 .PHONY: book test test-files data lint outputs benchmarks wheel-check
 
@@ -33,5 +32,5 @@ wheel-check: $(UV)  ## Build the wheel and use it outside the checkout
 	$(RUN) python tests/check_wheel.py $(UV)
 
 $(UV):
-	$(PYTHON) -m venv .uv
-	.uv/bin/python -m pip install --quiet "uv>=0.9"
+	python3 -m venv .uv
+	.uv/bin/python -m pip install --quiet "uv>=0.14"

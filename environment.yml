@@ -2,7 +2,7 @@ name: cisi
 channels:
   - conda-forge
 dependencies:
-  - python>=3.11,<3.14
+  - python=3.14
   - pip
   - pip:
       - -e .

@@ -1,11 +1,9 @@
 """Contacts between cell types.
 
 On the four measured spleens (320,766 cells). Both programs build a Delaunay graph for each spleen
-and shuffle labels within it, and both are timed after a first small call. squidpy runs as one job,
-since its parallel settings failed or were no faster here. Measure this topic with Python 3.13: the
-last squidpy for 3.11 is several times slower. Shuffled labels are averaged over 10 shuffles of
-BALBc-1, with the worst in brackets. The large tables are copies of the four spleens with their 29
-markers; memory is the whole process's.
+and shuffle labels within it, and both are timed after a first small call. squidpy gets both
+cores. Shuffled labels are averaged over 10 shuffles of BALBc-1, with the worst in brackets. The
+large tables are copies of the four spleens with their 29 markers; memory is the whole process's.
 """
 
 import io
@@ -95,8 +93,10 @@ def against_squidpy(cells: AnnData) -> Iterator[Row]:
 
     def theirs(table: AnnData) -> None:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-            squidpy.gr.spatial_neighbors(table, coord_type="generic", delaunay=True)
-            squidpy.gr.nhood_enrichment(table, "cell_type", seed=0, show_progress_bar=False)
+            squidpy.gr.spatial_neighbors_delaunay(table)
+            squidpy.gr.nhood_enrichment(
+                table, cluster_key="cell_type", rng=0, n_jobs=-1, show_progress_bar=False
+            )
 
     spleens = [cells[rows].copy() for _, rows in obs_columns.groups(obs_columns.images(cells))]
     theirs(spleens[0][:500].copy())

@@ -6,12 +6,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Progress = Callable[[int, int], None] | None
 
 _libraries = cache(ThreadpoolController)  # finding them takes milliseconds
@@ -41,7 +38,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count())
 
 
-def in_threads(
+def in_threads[Item, Result](
     job: Callable[[Item], Result], items: Sequence[Item], progress: Progress = None
 ) -> list[Result]:
     """Apply ``job`` to each item, keeping their order. Only the caller's thread reports progress.

@@ -98,7 +98,7 @@ print("The same as the package's scaling:", np.allclose(scaled, scale_markers(tr
 
 # %%
 gates = paper_gates()
-gates.set_index(["cell_type", "marker"]).astype(str).replace("nan", "")
+gates.set_index(["cell_type", "marker"]).astype(str).fillna("")
 
 # %% [markdown]
 # | Short name | Cell type |

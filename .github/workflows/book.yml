@@ -14,8 +14,9 @@ jobs:
     timeout-minutes: 75
     strategy:
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.13", "3.14"]
     env:
+      PYTHON: ${{ matrix.python }}
       CISI_CACHE: ${{ github.workspace }}/.downloads
     steps:
       - uses: actions/checkout@v4
@@ -28,9 +29,9 @@ jobs:
           key: downloads-${{ hashFiles('cisi_helpers/datasets/real/downloads.py') }}
       - run: make data wheel-check
       - run: make test PEERS=1
-      - if: matrix.python == '3.11'
+      - if: matrix.python == '3.14'
         run: make lint book
-      - if: matrix.python == '3.11'
+      - if: matrix.python == '3.14'
         uses: actions/upload-pages-artifact@v3
         with:
           path: _build/html

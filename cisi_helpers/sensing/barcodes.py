@@ -103,7 +103,8 @@ def _draw(counts: Counter[int], n_channels: int, rng: np.random.Generator) -> np
     for _ in range(_MOST_ATTEMPTS):
         for empty in np.flatnonzero(~labelled.any(axis=1)):
             shared = labelled * (labelled.sum(axis=1, keepdims=True) > 1)
-            channel, protein = rng.choice(np.argwhere(shared))
+            places = np.argwhere(shared)
+            channel, protein = places[rng.choice(len(places))]
             labelled[[channel, empty], protein] = 0, 1
         # Different barcodes of one or two channels never correlate above 0.71.
         if max(counts) <= 2 or not (alike := _like_an_earlier_one(labelled)).any():

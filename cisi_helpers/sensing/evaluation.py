@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from sklearn.base import clone
 
-from cisi_helpers.checks import require_count
+from cisi_helpers.checks import dense_table, require_count
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import select_columns
 from cisi_helpers.parallel import Progress
@@ -279,7 +279,7 @@ def measured_experiment(
     cells: AnnData, barcodes: pd.DataFrame, dictionary: pd.DataFrame, training: pd.DataFrame
 ) -> Experiment:
     """Take the barcodes' channels and each ``GT_<protein>`` from a co-stained slide, by name."""
-    table = cells.to_df()
+    table = dense_table(cells)
     truth = select_columns(table, "GT_" + barcodes.columns, "the ground-truth channels")
     return Experiment(
         cells,
@@ -314,8 +314,8 @@ def virtual_experiment(
         barcodes = quick_selection(pilot, random_state=random_state).barcodes
         notes.append(f"The barcodes were chosen on {pilot.n_obs:,} cells that are not scored.")
 
-    values, (halves, by) = cells.to_df(), group_folds(cells, 2)
-    trainings = [pd.concat([pilot.to_df(), values.iloc[others]]) for others in halves[::-1]]
+    values, (halves, by) = dense_table(cells), group_folds(cells, 2)
+    trainings = [pd.concat([dense_table(pilot), values.iloc[others]]) for others in halves[::-1]]
     folds = list(zip(trainings, halves, strict=True))
     notes.append(
         f"We simulate {len(barcodes)} composite channels for {cells.n_vars} proteins in "

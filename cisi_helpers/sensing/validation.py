@@ -3,14 +3,14 @@
 import inspect
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from cisi_helpers.checks import require_numbers
+from cisi_helpers.checks import dense_table, require_numbers
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import (
     TOTAL_HISTONE,
@@ -20,10 +20,8 @@ from cisi_helpers.names import (
     select_columns,
 )
 
-Cells: TypeAlias = pd.DataFrame | AnnData | ArrayLike
-Image: TypeAlias = Mapping[Any, np.ndarray]  # from a channel's name to its (Y, X) array
-
-Table = TypeVar("Table", pd.DataFrame, AnnData)
+type Cells = pd.DataFrame | AnnData | ArrayLike
+type Image = Mapping[Any, np.ndarray]  # from a channel's name to its (Y, X) array
 
 MIN_CELLS = 50
 
@@ -79,7 +77,9 @@ class Training(NamedTuple):
     n_clipped: int
 
 
-def barcodable(cells: Table, keep: Iterable[Hashable] = ()) -> tuple[Table, list[str]]:
+def barcodable[Table: (pd.DataFrame, AnnData)](
+    cells: Table, keep: Iterable[Hashable] = ()
+) -> tuple[Table, list[str]]:
     """Leave out background and blank channels, and the nuclear stains: DNA and histone H3.
 
     Cells are segmented on a nuclear stain, so it must keep a channel of its own.
@@ -129,7 +129,7 @@ def is_dna_stain(name: Hashable) -> bool:
 def _numbers(table: Cells, where: str, names: Iterable[Hashable] | None = None) -> pd.DataFrame:
     """The named columns of any table, or all of them, as finite floats."""
     if isinstance(table, AnnData):
-        table = table.to_df()
+        table = dense_table(table)
     if np.ndim(table) != 2:
         raise InputError(f"Give {where} as a table with rows and columns.")
     frame = pd.DataFrame(table)

@@ -44,12 +44,11 @@ def test_lattices_full_of_ties_get_a_whole_triangulation(cells_at, lattice):
     assert edges(cells_at(points), prune=False, method="gabriel") <= found & qhull_edges(points)
 
 
-@pytest.mark.filterwarnings("ignore:Calling `spatial_neighbors`")  # its successor needs 3.12
 def test_edges_equal_squidpys_wherever_the_triangulation_is_unique(embedded_spleens):
     squidpy = pytest.importorskip("squidpy")
     ours = embedded_spleens[embedded_spleens.obs["image"] == "BALBc-1"].copy()
     theirs, pixels = ours.copy(), np.rint(ours.obsm["spatial"] / 0.188).astype(int).astype(object)
-    squidpy.gr.spatial_neighbors(theirs, coord_type="generic", delaunay=True)
+    squidpy.gr.spatial_neighbors_delaunay(theirs)
     mine, other = edges(ours, prune=False), stored_edges(theirs)
     assert len(mine) == len(other)
     assert len(mine - other) < len(mine) / 1000

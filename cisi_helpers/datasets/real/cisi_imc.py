@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData, read_h5ad
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.datasets.real.downloads import fetch
 
 
@@ -14,7 +15,7 @@ def _in_our_layout(cells: AnnData, subject: str) -> AnnData:
     table = pd.DataFrame(obs).astype(str).astype("category")
     table["object"] = cells.obs["ObjectNumber"].astype(int)
     return AnnData(
-        np.asarray(cells.to_df(), float), obs=table, var=pd.DataFrame(index=cells.var_names)
+        np.asarray(dense_table(cells), float), obs=table, var=pd.DataFrame(index=cells.var_names)
     )
 
 

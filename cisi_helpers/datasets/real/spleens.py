@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData, read_h5ad
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.datasets.real.downloads import fetch
 from cisi_helpers.errors import DataUnavailableError
 
@@ -55,7 +56,7 @@ def published_table(path: str | Path) -> pd.DataFrame:
             "published_niche": obs["i-niche"].astype(float),
             "tile": obs["tile"],
             "area": obs["area"],
-            **dict(zip(MARKERS, source.to_df()[list(MARKERS)].to_numpy().T, strict=True)),
+            **dict(zip(MARKERS, dense_table(source)[list(MARKERS)].to_numpy().T, strict=True)),
             **dict(zip(BLANKS, np.asarray(source.obsm["blanks"]).T, strict=True)),
         }
     )

@@ -114,7 +114,7 @@ def simulate_imc_cells(
 
     image = np.arange(n_cells) * n_images // n_cells
     images = []
-    for number, size in enumerate(np.bincount(image)):
+    for number, size in enumerate(np.bincount(image).tolist()):
         tissue = number // images_per_tissue
         positions = _positions(size, rng)
         types = _patchy_types(positions, log_shares[tissue], rng)
@@ -155,6 +155,6 @@ def simulate_outlines(cells: pd.DataFrame, random_state: int | None = 0) -> np.n
     centres = np.empty((len(cells), 2))
     centres[np.argsort(top_marker, kind="stable")] = tissue.obsm["spatial"][places]
     shape = np.ceil((centres.max(axis=0) + _REACH) / PIXEL_SIZE).astype(int)
-    pixels = np.moveaxis(np.indices(shape), 0, -1) * PIXEL_SIZE
+    pixels = np.moveaxis(np.indices(tuple(shape)), 0, -1) * PIXEL_SIZE
     distances, nearest = KDTree(centres).query(pixels, distance_upper_bound=_REACH)
     return np.where(np.isfinite(distances), nearest + 1, 0).astype(np.int32)

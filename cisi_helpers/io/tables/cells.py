@@ -13,6 +13,7 @@ import pandas as pd
 from anndata import AnnData
 from pandas.api.types import is_scalar
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.errors import InputError, about, listing, reading
 from cisi_helpers.io.atomic import Inputs, PathLike, atomic_file, check_path
 from cisi_helpers.io.tables import columns, layouts, to_anndata
@@ -240,8 +241,8 @@ def _flat(cells: AnnData) -> pd.DataFrame:
     for marker in set(cells.var_names) & set(flat):
         flat[f"{marker}_in_file"] = flat.pop(marker)
     for layer in layer_names(cells):
-        flat |= {f"{marker} [{layer}]": c.array for marker, c in cells.to_df(layer).items()}
+        flat |= {f"{marker} [{layer}]": c.array for marker, c in dense_table(cells, layer).items()}
     flat[layouts.FORMAT_COLUMN] = np.int8(layouts.FORMAT_VERSION)
     if cells.X is not None:
-        flat |= {marker: column.array for marker, column in cells.to_df().items()}
+        flat |= {marker: column.array for marker, column in dense_table(cells).items()}
     return pd.DataFrame(flat, copy=False)

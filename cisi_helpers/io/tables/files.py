@@ -10,7 +10,6 @@ from functools import reduce
 from itertools import islice
 from pathlib import Path
 from statistics import median_high
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +23,7 @@ from cisi_helpers.io.tables.layouts import CYCLE
 from cisi_helpers.names import as_labels, label_text
 
 KeepText = Callable[[str], bool]
-Source: TypeAlias = str | pa.Buffer  # the name of a file, or its content
+type Source = str | pa.Buffer  # the name of a file, or its content
 
 PARQUET = (".parquet", ".pq")
 NUMBER_LIKE = r"^[+\-−]?[.,]?\d[\d.,]*([eE][+\-]?\d+)?$"

@@ -10,6 +10,7 @@ import pyarrow as pa
 from anndata import AnnData
 from scipy import sparse
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.io.tables import columns, layouts
 from cisi_helpers.io.tables.columns import Marker
@@ -138,7 +139,7 @@ def from_anndata(cells: AnnData, choices: Choices) -> AnnData:
     cells.obs_names_make_unique()
     spoken_for = {*chosen, *cells.obs.columns, *(marker.column for marker in found)}
     if (moved := ~cells.var_names.isin(spoken_for) & ~cells.var_names.duplicated()).any():
-        cells.obs = cells.obs.join(cells[:, moved].to_df())
+        cells.obs = cells.obs.join(dense_table(cells[:, moved]))
     if chosen != names:
         cells = cells[:, cells.var_names.get_indexer_for(chosen)].copy()
     values: Any = np.empty(cells.shape) if cells.X is None else cells.X

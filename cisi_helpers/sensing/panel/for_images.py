@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy.ndimage import gaussian_filter
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import match_names
 from cisi_helpers.parallel import Progress, stage
@@ -51,10 +52,10 @@ def split_images(
     cells = cells[cells.obs["image"].isin(images), match_names(proteins, cells.var_names, "cells")]
     splits = [split_cells(cells, _HELD_OUT, None, random_state + i) for i in range(_N_SPLITS)]
 
-    totals = cells.to_df().sum()
+    totals = dense_table(cells).sum()
 
     def rarest(side: AnnData) -> float:
-        return (side.to_df().sum() / totals).min()
+        return (dense_table(side).sum() / totals).min()
 
     # A protein can be neither learnt nor scored on a side that lacks it.
     split = max(splits, key=lambda split: min(rarest(split.training), rarest(split.held_out)))

@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy.optimize import nnls
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import as_list, name_key
 from cisi_helpers.parallel import Progress, stage
@@ -364,7 +365,7 @@ def _ground_truth(panel: Panel, cells: AnnData) -> pd.DataFrame:
             f"The co-stained cells have no ground truth for {listing(missing)}. Name those columns "
             f"like 'GT_{missing[0]}'. Found there: {listing(cells.var_names, 30)}."
         )
-    return cells.to_df()[list(found.values())].set_axis(list(found), axis=1)
+    return dense_table(cells)[list(found.values())].set_axis(list(found), axis=1)
 
 
 def calibrate_panel(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from cisi_helpers.checks import dense_table
 from cisi_helpers.errors import InputError, listing
 from cisi_helpers.names import name_key
 from cisi_helpers.parallel import Progress
@@ -111,7 +112,7 @@ class Panel:
     def composites(self, cells: AnnData) -> pd.DataFrame:
         """The cells' composite channels, under the panel's names."""
         columns = self.channel_columns(cells.var_names)
-        return cells.to_df()[columns].set_axis(self.barcodes.index, axis=1)
+        return dense_table(cells)[columns].set_axis(self.barcodes.index, axis=1)
 
     @cached_property
     def _fit_check(self) -> FitCheck:
@@ -226,7 +227,7 @@ class Panel:
             if np.count_nonzero(shares) == 1:  # else crosstalk has been removed
                 proteins[protein] = composites[channel].clip(lower=0) / shares[protein]
 
-        others = cells.to_df().drop(columns=self.channel_columns(cells.var_names))
+        others = dense_table(cells).drop(columns=self.channel_columns(cells.var_names))
         taken = set(map(name_key, proteins.columns))
         names = [f"GT_{name}" if name_key(name) in taken else name for name in others.columns]
         var = pd.DataFrame(index=[*proteins.columns, *names])

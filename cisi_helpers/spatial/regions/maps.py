@@ -9,7 +9,7 @@ from anndata import AnnData
 from PIL import Image
 from scipy import ndimage
 
-from cisi_helpers.checks import require_numbers
+from cisi_helpers.checks import dense_table, require_numbers
 from cisi_helpers.errors import InputError
 from cisi_helpers.names import match_names, require_distinct
 from cisi_helpers.spatial import obs_columns
@@ -257,7 +257,7 @@ def maps_from_cells(
         tree = quick_tree(points[rows])
         nearest = tree.query(centres, distance_upper_bound=max(_REACH * spacing, pixel_size))[1]
         if types is None:
-            require_numbers(markers := cells[rows].to_df(), f"the markers of {image!r}")
+            require_numbers(markers := dense_table(cells[rows]), f"the markers of {image!r}")
             per_cell = np.column_stack([_levels(each, each, cuts) for each in markers.to_numpy().T])
         else:
             per_cell = np.eye(len(channels), dtype=np.uint8)[types.codes[rows]]

@@ -116,7 +116,7 @@ class MeanBaseline(PatchClassifier):
         maps = self._remember(maps, self.patch_size)
         means = [self._means(each, grid_corners(each, self.patch_size)) for each in maps]
         labels = np.repeat([bool(each.diseased) for each in maps], [len(each) for each in means])
-        regression = LogisticRegression(C=1 / self.penalty, class_weight="balanced", max_iter=1000)
+        regression = LogisticRegression(alpha=self.penalty, class_weight="balanced", max_iter=1000)
         self.model_ = make_pipeline(StandardScaler(), regression).fit(np.vstack(means), labels)
         return self
 
