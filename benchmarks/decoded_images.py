@@ -4,7 +4,7 @@ Real single-protein images are mixed ion by ion, so the composites are simulated
 ions with the truth. Bright antibodies are first diluted to five ions in a pixel that has any. The
 breast fields are MIBI, with every fourth patient held out (14 of 58 fields). The spleen is IMC,
 with 2 of 6 fields held out, probably of one specimen. Barcodes and decoders have default settings,
-which were chosen on the training fields. The held-out fields were scored four times on the way,
+which were chosen on the training fields. The held-out fields were scored five times on the way,
 and the mean r of a task moved by up to 0.04 from one set of barcodes to the next, since a few
 bright cells decide r for a rare protein. Earlier scores prompted changes to the search and to
 the model of the slide, which were then chosen on the training fields.

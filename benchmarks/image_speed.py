@@ -4,7 +4,8 @@ Default settings, on the 44 training fields of breast tissue (11.5 million pixel
 in 6 channels. Fitting includes compilation. Large images repeat a held-out field. The peer is the
 paper's lasso on smoothed pixels, with our solver, which is faster and far less accurate.
 CombPlex needs a GPU, and was not run. Memory is what NumPy holds at most, beside the input and the
-result.
+result. The processor matters: this one has AVX2 but not AVX-512, and another with 2 cores designed
+and fitted in half the time.
 """
 
 import time
